@@ -1,0 +1,22 @@
+/* SPDX-License-Identifier: MIT */
+/* The thread's last error, and the log. */
+#ifndef PINNED_BASE_ERROR_H
+#define PINNED_BASE_ERROR_H
+
+#include "pinned.h"
+
+#define ERROR_MAX 512
+
+/* Sets pinned_last_error(), which may itself be one of the arguments. */
+void error_format(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* error_set(ENOMEM, "...") sets the sentence and yields -ENOMEM. */
+#define error_set(code, ...) (error_format(__VA_ARGS__), -(code))
+
+/* Sets "@what failed: <errno's text>" and returns -errno. */
+int error_errno(const char *what);
+
+/* Runs the user's callback, so no lock may be held. By default a warning is printed once. */
+void log_message(enum pinned_log_level level, const char *message);
+
+#endif
