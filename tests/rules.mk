@@ -1,0 +1,65 @@
+# SPDX-License-Identifier: MIT
+#
+# Any rules.mk may add to:
+#   TEST_PROGRAMS   executables that test-lib runs in the plain, ASan+UBSan and TSan builds
+#   PLAIN_PROGRAMS  executables that it runs in the plain build only
+#   TEST_HELPERS    other files to build first
+#   TEST_SUITES     make targets that end with "NAME: N passed, N failed, N skipped"
+#
+# $(BUILD)/tests/DIR/test_NAME is made from tests/DIR/test_NAME.c, any objects added as its
+# prerequisites, tests/support, cmocka, the shipped library and $(TEST_LDLIBS). Programs run
+# from the top of the checkout, with the fake driver on LD_LIBRARY_PATH and BUILD exported.
+
+TEST_DEBS += libcmocka-dev g++ gcovr
+TEST_CPPFLAGS += -Itests -Itools
+TEST_SUPPORT := $(BUILD)/tests/support/libsupport.a
+TEST_ENV = BUILD=$(BUILD) LD_LIBRARY_PATH=$(abspath $(BUILD))/fake-cuda \
+	ASAN_OPTIONS=allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	TSAN_OPTIONS=allocator_may_return_null=1:die_after_fork=0:halt_on_error=1
+RUN_TESTS = MAKE='$(MAKE)' tests/run.sh
+# Add to TEST_LDLIBS to call the fake driver directly.
+WITH_FAKE = $(BUILD)/fake-cuda/libcuda.so.1
+
+.PHONY: test test-lib test-plain test-asan test-tsan test-programs run-programs coverage fake-cuda
+.PRECIOUS: $(BUILD)/%.o
+
+$(BUILD)/tests/%.o: BASE_CPPFLAGS += $(TEST_CPPFLAGS)
+
+$(TEST_SUPPORT): $(patsubst %.c,$(BUILD)/%.o,$(wildcard tests/support/*.c))
+	rm -f $@
+	$(AR) rcs $@ $^
+
+$(BUILD)/tests/%: $(BUILD)/tests/%.o $(TEST_SUPPORT) $(LIB_SHARED) | fake-cuda
+	$(LINK) -o $@ $(filter %.o,$^) $(filter %.a,$^) $(LINK_SHARED) $(TEST_LDLIBS) -lcmocka -ldl
+
+test: setup
+	@$(RUN_TESTS) suites '' lint test-lib test-python $(TEST_SUITES) test-kmod test-packaging
+
+test-lib:
+	@$(RUN_TESTS) suites lib test-plain test-asan test-tsan
+
+test-plain:
+	@$(MAKE) -s run-programs VARIANT=plain
+test-asan:
+	@$(MAKE) -s run-programs VARIANT=asan BUILD=$(BUILD)/asan SANITIZE=address,undefined
+test-tsan:
+	@$(MAKE) -s run-programs VARIANT=tsan BUILD=$(BUILD)/tsan SANITIZE=thread
+
+# ONLY=text keeps the programs whose path contains it.
+PROGRAMS = $(foreach p,$(TEST_PROGRAMS) $(if $(SANITIZE),,$(PLAIN_PROGRAMS)), \
+	$(if $(ONLY),$(if $(findstring $(ONLY),$(p)),$(p)),$(p)))
+
+test-programs:
+	@$(MAKE) -s -k fake-cuda $(TEST_HELPERS) $(PROGRAMS)
+
+# What did build is run even so, and the build error still fails the target.
+run-programs:
+	@$(MAKE) -s -j$(JOBS) test-programs; built=$$?; \
+		$(TEST_ENV) tests/run.sh programs $(VARIANT) $(PROGRAMS) && exit $$built
+
+coverage:
+	@mkdir -p $(BUILD)/coverage && find $(BUILD)/coverage -name '*.gcda' -delete
+	@$(MAKE) -s run-programs VARIANT=coverage BUILD=$(BUILD)/coverage \
+		CFLAGS='-O1 -g --coverage -fprofile-update=atomic'; passed=$$?; \
+		gcovr -r . --filter lib/ --exclude lib/python/ --print-summary $(BUILD)/coverage/lib && \
+		exit $$passed

@@ -1,0 +1,37 @@
+# SPDX-License-Identifier: MIT
+#
+# Set-up and lint. Any rules.mk may add to:
+#   BUILD_DEBS    Debian packages that building needs
+#   TEST_DEBS     Debian packages that tests and lint need
+#   TEST_PIPS     Python requirements, installed in $(VENV)
+#   LINT_TARGETS  further checks
+
+PYTHON ?= python3
+CACHE_DIR ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/libpinned
+VENV ?= $(CACHE_DIR)/venv
+JOBS ?= $(shell nproc)
+
+BUILD_DEBS += gcc libc6-dev binutils libnuma-dev liburing-dev
+TEST_DEBS += clang-format clang-tidy shellcheck python3 python3-venv python3-dev ca-certificates
+TEST_PIPS += ruff mypy pytest
+
+.PHONY: setup setup-build lint-files lint-werror lint-kmod
+
+setup-build:
+	@tools/dev/install-debs.sh $(sort $(BUILD_DEBS))
+
+setup:
+	@tools/dev/install-debs.sh $(sort $(BUILD_DEBS) $(TEST_DEBS))
+	@PYTHON=$(PYTHON) tools/dev/install-pips.sh $(VENV) $(foreach p,$(sort $(TEST_PIPS)),'$(p)')
+
+# make lint-files FILES="a.c b.py" checks just those; with no FILES, every source file.
+lint-files:
+	@VENV=$(VENV) JOBS=$(JOBS) CC='$(CC)' \
+		LINT_CFLAGS='$(BASE_CPPFLAGS) $(TEST_CPPFLAGS) -std=gnu11 $(WARNINGS)' \
+		tools/dev/lint.sh $(FILES)
+
+lint-werror:
+	@$(MAKE) -s -j$(JOBS) BUILD=$(BUILD)/werror WERROR=1 all test-programs
+
+lint:
+	@MAKE='$(MAKE)' tests/run.sh checks lint lint-files lint-werror lint-kmod $(LINT_TARGETS)
