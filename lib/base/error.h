@@ -3,6 +3,8 @@
 #ifndef PINNED_BASE_ERROR_H
 #define PINNED_BASE_ERROR_H
 
+#include <errno.h>
+
 #include "pinned.h"
 
 #define ERROR_MAX 512
@@ -12,6 +14,9 @@ void error_format(const char *format, ...) __attribute__((format(printf, 1, 2)))
 
 /* error_set(ENOMEM, "...") sets the sentence and yields -ENOMEM. */
 #define error_set(code, ...) (error_format(__VA_ARGS__), -(code))
+
+/* For a failed malloc(). */
+#define error_no_memory() error_set(ENOMEM, "the process is out of ordinary memory")
 
 /* Sets "@what failed: <errno's text>" and returns -errno. */
 int error_errno(const char *what);

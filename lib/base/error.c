@@ -1,0 +1,130 @@
+// SPDX-License-Identifier: MIT
+#include "base/error.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/util.h"
+
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+static pthread_key_t error_key;
+static bool have_key;
+
+/* On the heap, since static thread-local storage is scarce in a library opened with dlopen(). */
+static THREAD_LOCAL char *error_text;
+static THREAD_LOCAL bool error_lost;
+
+static pthread_mutex_t log_lock = PTHREAD_MUTEX_INITIALIZER;
+static pinned_log_fn log_fn;
+static void *log_arg;
+static uint64_t printed[64];
+static unsigned int printed_count;
+
+static void error_release(void *text)
+{
+	error_text = NULL;
+	free(text);
+}
+
+static void log_lock_take(void)
+{
+	pthread_mutex_lock(&log_lock);
+}
+
+static void log_lock_drop(void)
+{
+	pthread_mutex_unlock(&log_lock);
+}
+
+static void error_setup(void)
+{
+	have_key = !pthread_key_create(&error_key, error_release);
+	pthread_atfork(log_lock_take, log_lock_drop, log_lock_drop);
+}
+
+void error_format(const char *format, ...)
+{
+	char text[ERROR_MAX];
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf(text, sizeof(text), format, args);
+	va_end(args);
+
+	pthread_once(&once, error_setup);
+	if (!error_text && have_key) {
+		error_text = malloc(ERROR_MAX);
+		pthread_setspecific(error_key, error_text);
+	}
+	error_lost = !error_text;
+	if (error_text)
+		memcpy(error_text, text, strlen(text) + 1);
+}
+
+int error_errno(const char *what)
+{
+	int code = errno;
+	char buffer[128];
+
+	if (code <= 0)
+		code = EIO;
+	return error_set(code, "%s failed: %s", what, strerror_r(code, buffer, sizeof(buffer)));
+}
+
+const char *pinned_last_error(void)
+{
+	if (error_text)
+		return error_text;
+	return error_lost ? "the process is out of ordinary memory" : "";
+}
+
+const char *pinned_version(void)
+{
+	return PINNED_VERSION;
+}
+
+void pinned_set_log(pinned_log_fn fn, void *arg)
+{
+	pthread_once(&once, error_setup);
+	pthread_mutex_lock(&log_lock);
+	log_fn = fn;
+	log_arg = arg;
+	pthread_mutex_unlock(&log_lock);
+}
+
+/* Every pool of a process tends to meet the same fallback, which stderr should hear of once. */
+static bool log_is_new(const char *message)
+{
+	uint64_t hash = 0;
+
+	for (; *message; message++)
+		hash = hash * 31 + (unsigned char)*message;
+	for (unsigned int i = 0; i < MIN(printed_count, ARRAY_SIZE(printed)); i++) {
+		if (printed[i] == hash)
+			return false;
+	}
+	printed[printed_count++ % ARRAY_SIZE(printed)] = hash;
+	return true;
+}
+
+void log_message(enum pinned_log_level level, const char *message)
+{
+	pinned_log_fn fn;
+	bool print;
+	void *arg;
+
+	pthread_once(&once, error_setup);
+	pthread_mutex_lock(&log_lock);
+	fn = log_fn;
+	arg = log_arg;
+	print = !fn && level == PINNED_LOG_WARNING && log_is_new(message);
+	pthread_mutex_unlock(&log_lock);
+
+	if (fn)
+		fn(level, message, arg);
+	else if (print)
+		fprintf(stderr, "libpinned: warning: %s\n", message);
+}

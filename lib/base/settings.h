@@ -1,0 +1,50 @@
+/* SPDX-License-Identifier: MIT */
+/* A pool's settings and their text form, "key:value,key:value". */
+#ifndef PINNED_BASE_SETTINGS_H
+#define PINNED_BASE_SETTINGS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define SETTINGS_TEXT_MAX 4096
+#define SETTINGS_THREADS_MAX 256
+#define SETTINGS_NODES_MAX 1024
+#define SETTING_AUTO (-1)
+#define SETTING_NO_LIMIT SIZE_MAX
+
+enum setting_cuda {
+	SETTING_CUDA_AUTO,
+	SETTING_CUDA_REQUIRE,
+	SETTING_CUDA_OFF,
+};
+
+enum setting_need {
+	SETTING_OFF,
+	SETTING_PREFER,
+	SETTING_REQUIRE,
+};
+
+struct settings {
+	size_t host_max;
+	size_t device_max;
+	int backend; /* enum pinned_backend; NONE is "auto" */
+	int cuda; /* enum setting_cuda */
+	int huge; /* enum setting_need */
+	int numa; /* enum setting_need */
+	int node;
+	int device;
+	int threads;
+	int max_wait_ms;
+};
+
+void settings_defaults(struct settings *settings);
+
+/* Applies @text, which may be NULL, on top of @settings. On error nothing changes. */
+int settings_parse(struct settings *settings, const char *text);
+
+/* The defaults, then PINNED_CONF, then @text. */
+int settings_load(struct settings *settings, const char *text);
+
+int settings_format(const struct settings *settings, const char *key, char *value, size_t size);
+
+#endif

@@ -1,0 +1,128 @@
+// SPDX-License-Identifier: MIT
+#include "base/workers.h"
+
+void workers_init(struct workers *workers)
+{
+	*workers = (struct workers){ .limit = 1 };
+	pthread_mutex_init(&workers->lock, NULL);
+	pthread_cond_init(&workers->work, NULL);
+	pthread_cond_init(&workers->done, NULL);
+	list_init(&workers->jobs);
+}
+
+void workers_destroy(struct workers *workers)
+{
+	pthread_mutex_lock(&workers->lock);
+	workers->stopping = true;
+	pthread_cond_broadcast(&workers->work);
+	pthread_mutex_unlock(&workers->lock);
+
+	for (unsigned int i = 0; i < workers->count; i++)
+		pthread_join(workers->threads[i], NULL);
+	pthread_cond_destroy(&workers->done);
+	pthread_cond_destroy(&workers->work);
+	pthread_mutex_destroy(&workers->lock);
+}
+
+/* Runs the job's next step. The lock is dropped meanwhile. */
+static void job_step(struct workers *workers, struct job *job)
+{
+	size_t step = job->started++;
+
+	if (job->started == job->steps)
+		list_del(&job->link);
+	workers->busy++;
+	pthread_mutex_unlock(&workers->lock);
+	job->run(job, step);
+	pthread_mutex_lock(&workers->lock);
+	workers->busy--;
+	if (++job->finished == job->steps)
+		pthread_cond_broadcast(&workers->done);
+}
+
+static void *worker_main(void *arg)
+{
+	struct workers *workers = arg;
+
+	pthread_mutex_lock(&workers->lock);
+	while (!workers->stopping) {
+		struct job *job = list_first(&workers->jobs, struct job, link);
+
+		if (job && workers->busy < workers->limit)
+			job_step(workers, job);
+		else
+			pthread_cond_wait(&workers->work, &workers->lock);
+	}
+	pthread_mutex_unlock(&workers->lock);
+	return NULL;
+}
+
+/* A refusal costs only locality, and the caller checks where the pages went. */
+static void worker_place(struct workers *workers, unsigned int index)
+{
+	if (CPU_COUNT(&workers->cpus))
+		pthread_setaffinity_np(workers->threads[index], sizeof(cpu_set_t), &workers->cpus);
+}
+
+void workers_configure(struct workers *workers, unsigned int limit, const cpu_set_t *cpus)
+{
+	pthread_mutex_lock(&workers->lock);
+	workers->limit = limit;
+	if (!CPU_EQUAL(cpus, &workers->cpus)) {
+		workers->cpus = *cpus;
+		for (unsigned int i = 0; i < workers->count; i++)
+			worker_place(workers, i);
+	}
+	pthread_mutex_unlock(&workers->lock);
+}
+
+int workers_submit(struct workers *workers, struct job *job)
+{
+	struct list *after = &workers->jobs;
+	struct job *queued;
+	int err = 0;
+
+	job->started = 0;
+	job->finished = 0;
+
+	pthread_mutex_lock(&workers->lock);
+	while (!err && workers->count < MIN(workers->limit, workers->busy + job->steps)) {
+		err = thread_start(&workers->threads[workers->count], "pinned-fault", worker_main,
+				   workers);
+		if (!err)
+			worker_place(workers, workers->count++);
+	}
+	list_for_each(queued, &workers->jobs, link) {
+		if (queued->urgent || !job->urgent)
+			after = &queued->link;
+	}
+	list_add_after(after, &job->link);
+	pthread_cond_broadcast(&workers->work);
+	pthread_mutex_unlock(&workers->lock);
+	return err;
+}
+
+void workers_wait(struct workers *workers, struct job *job)
+{
+	pthread_mutex_lock(&workers->lock);
+	while (job->finished < job->steps) {
+		if (!workers->count && job->started < job->steps) {
+			job_step(workers, job);
+			/* A worker that started meanwhile may have found the limit reached. */
+			pthread_cond_broadcast(&workers->work);
+		} else {
+			pthread_cond_wait(&workers->done, &workers->lock);
+		}
+	}
+	pthread_mutex_unlock(&workers->lock);
+}
+
+unsigned int workers_count(struct workers *workers)
+{
+	unsigned int count;
+
+	pthread_mutex_lock(&workers->lock);
+	count = workers->count;
+	pthread_mutex_unlock(&workers->lock);
+	return count;
+}

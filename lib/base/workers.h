@@ -1,0 +1,42 @@
+/* SPDX-License-Identifier: MIT */
+/* Persistent threads that share out the steps of jobs. They start when first needed. */
+#ifndef PINNED_BASE_WORKERS_H
+#define PINNED_BASE_WORKERS_H
+
+#include <sched.h>
+
+#include "base/list.h"
+#include "base/settings.h"
+
+struct job {
+	void (*run)(struct job *job, size_t step);
+	size_t steps;
+	bool urgent; /* goes ahead of jobs that are not */
+
+	size_t started, finished;
+	struct list link;
+};
+
+struct workers {
+	pthread_mutex_t lock;
+	pthread_cond_t work, done;
+	struct list jobs;
+	cpu_set_t cpus;
+	unsigned int limit, count, busy;
+	bool stopping;
+	pthread_t threads[SETTINGS_THREADS_MAX];
+};
+
+void workers_init(struct workers *workers);
+void workers_destroy(struct workers *workers);
+
+/* At most @limit threads work at once, on @cpus. */
+void workers_configure(struct workers *workers, unsigned int limit, const cpu_set_t *cpus);
+
+/* Queues the job. An error only says that threads are lacking: workers_wait() still ends it. */
+int workers_submit(struct workers *workers, struct job *job);
+void workers_wait(struct workers *workers, struct job *job);
+
+unsigned int workers_count(struct workers *workers);
+
+#endif

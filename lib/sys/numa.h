@@ -1,0 +1,34 @@
+/* SPDX-License-Identifier: MIT */
+/* NUMA topology and placement. */
+#ifndef PINNED_SYS_NUMA_H
+#define PINNED_SYS_NUMA_H
+
+#include <sched.h>
+
+#include "base/util.h"
+
+/* Node sets reuse cpu_set_t, which has room for every node that Linux supports. */
+struct topology {
+	cpu_set_t nodes; /* that have memory */
+	cpu_set_t allowed_nodes; /* of those, the ones in our cpuset */
+	cpu_set_t allowed_cpus;
+};
+
+void topology_read(struct topology *topology);
+
+/* Parses a kernel list such as "0-3,8". */
+void topology_parse_list(const char *text, cpu_set_t *set);
+
+/* The allowed node with memory that is nearest to @node, or to the caller if @node is -1. */
+int topology_nearest(const struct topology *topology, int node);
+
+/* The allowed CPUs of @node; all allowed CPUs if it has none of them or is -1. */
+void topology_cpus(const struct topology *topology, int node, cpu_set_t *cpus);
+
+/* Prefers @node for the mapping. A strict binding would wake the OOM killer on a full node. */
+int placement_bind(void *addr, size_t size, int node);
+
+/* The node of a whole resident mapping, looked up every @stride bytes; -1 if several or unknown. */
+int placement_node(const void *addr, size_t size, size_t stride);
+
+#endif
