@@ -13,7 +13,9 @@ static const struct command {
 	const char *name;
 	int (*run)(int argc, char **argv);
 	const char *summary;
-} commands[] = {};
+} commands[] = {
+	{ "replay", cmd_replay, "run an allocation log on a pool" },
+};
 
 static int help_print(void)
 {

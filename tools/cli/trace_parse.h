@@ -1,0 +1,38 @@
+/* SPDX-License-Identifier: MIT */
+/* Reads an allocation log in RMM's CSV format: Thread,Time,Action,Pointer,Size,Stream. */
+#ifndef PINNED_CLI_TRACE_PARSE_H
+#define PINNED_CLI_TRACE_PARSE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+
+#define TRACE_MAX_STREAMS 4096
+
+/* Addresses and stream handles are renumbered from 0, so that a replay needs only arrays. */
+struct trace_event {
+	uint64_t size; /* never 0; for a free, what was allocated */
+	uint32_t line;
+	uint32_t slot; /* below trace.slots; a free's slot is live, an allocation's is not */
+	uint32_t stream; /* 0 for the default stream, else up to trace.streams */
+	bool is_free;
+};
+
+struct trace {
+	struct trace_event *events;
+	size_t count;
+	uint32_t slots;
+	uint32_t streams; /* other than the default one */
+
+	uint64_t allocs;
+	uint64_t frees;
+	uint64_t peak_bytes; /* the most that is live at once */
+	uint64_t failed_allocs; /* "allocate failure" rows, which are left out */
+	uint64_t unknown_frees; /* of blocks from before the log began, also left out */
+};
+
+/* 0, or -errno with pinned_last_error() naming the line and nothing left to free. */
+int trace_parse(FILE *in, struct trace *trace);
+void trace_free(struct trace *trace);
+
+#endif
