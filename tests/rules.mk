@@ -14,7 +14,8 @@ TEST_DEBS += libcmocka-dev g++ gcovr
 TEST_CPPFLAGS += -Itests -Itools
 TEST_SUPPORT := $(BUILD)/tests/support/libsupport.a
 TEST_ENV = BUILD=$(BUILD) LD_LIBRARY_PATH=$(abspath $(BUILD))/fake-cuda \
-	ASAN_OPTIONS=allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	ASAN_OPTIONS=allocator_may_return_null=1:allow_user_segv_handler=0 \
+	UBSAN_OPTIONS=print_stacktrace=1 \
 	TSAN_OPTIONS=allocator_may_return_null=1:die_after_fork=0:halt_on_error=1
 RUN_TESTS = MAKE='$(MAKE)' tests/run.sh
 # Add to TEST_LDLIBS to call the fake driver directly.

@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: MIT
 # Usage: make lint-files [FILES="..."]
 # Runs every checker that applies to the files, and fails if any of them objects.
+# shellcheck disable=SC2317 # functions are called through check()
 set -uo pipefail
 
 status=0

@@ -1,0 +1,106 @@
+// SPDX-License-Identifier: MIT
+#include "pools.h"
+
+static struct {
+	pthread_mutex_t lock;
+	unsigned int count;
+	enum pinned_log_level levels[64];
+	char messages[64][512];
+} collected = { .lock = PTHREAD_MUTEX_INITIALIZER };
+
+int host_pool_try(const char *settings, struct pinned_pool **pool)
+{
+	struct pinned_host_opts opts = { .size = sizeof(opts), .settings = settings };
+
+	return pinned_host_pool_create(&opts, pool);
+}
+
+struct pinned_pool *host_pool(const char *settings)
+{
+	struct pinned_pool *pool;
+
+	assert_ok(host_pool_try(settings, &pool));
+	return pool;
+}
+
+struct pinned_pool *device_pool(int device, const char *settings)
+{
+	struct pinned_device_opts opts = { .size = sizeof(opts), .settings = settings };
+	struct pinned_pool *pool;
+
+	assert_ok(pinned_device_pool_create(device, &opts, &pool));
+	return pool;
+}
+
+struct pinned_stats stats_of(struct pinned_pool *pool)
+{
+	struct pinned_stats stats = { .size = sizeof(stats) };
+
+	assert_ok(pinned_pool_stats(pool, &stats));
+	return stats;
+}
+
+const char *setting_of(struct pinned_pool *pool, const char *key)
+{
+	static THREAD_LOCAL char value[64];
+
+	assert_ok(pinned_pool_get(pool, key, value, sizeof(value)));
+	return value;
+}
+
+void pool_cap(struct pinned_pool *pool, size_t bytes)
+{
+	char settings[80];
+
+	snprintf(settings, sizeof(settings), "host_max:%zu,device_max:%zu", bytes, bytes);
+	assert_ok(pinned_pool_set(pool, settings));
+}
+
+void *block_new(struct pinned_pool *pool, size_t size)
+{
+	void *block = NULL;
+
+	assert_ok(pinned_alloc(pool, size, &block));
+	assert_that(block);
+	return block;
+}
+
+void *block_new_on(struct pinned_pool *pool, size_t size, struct CUstream_st *stream)
+{
+	void *block = NULL;
+
+	assert_ok(pinned_alloc_async(pool, size, stream, &block));
+	assert_that(block);
+	return block;
+}
+
+static void log_store(enum pinned_log_level level, const char *message, void *arg)
+{
+	assert_ptr_equal(arg, &collected);
+	pthread_mutex_lock(&collected.lock);
+	if (collected.count < ARRAY_SIZE(collected.messages)) {
+		collected.levels[collected.count] = level;
+		snprintf(collected.messages[collected.count++], sizeof(collected.messages[0]), "%s",
+			 message);
+	}
+	pthread_mutex_unlock(&collected.lock);
+}
+
+void log_collect(void)
+{
+	pthread_mutex_lock(&collected.lock);
+	collected.count = 0;
+	pthread_mutex_unlock(&collected.lock);
+	pinned_set_log(log_store, &collected);
+}
+
+unsigned int log_count(enum pinned_log_level level, const char *text)
+{
+	unsigned int count = 0;
+
+	pthread_mutex_lock(&collected.lock);
+	for (unsigned int i = 0; i < collected.count; i++)
+		count += collected.levels[i] == level && strcasestr(collected.messages[i], text);
+	pthread_mutex_unlock(&collected.lock);
+	return count;
+}

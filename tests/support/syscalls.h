@@ -1,0 +1,36 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * Counts and fails the calls that libpinned.so makes to libc and libnuma. Its
+ * import table is rewritten, so calls by the test, the driver or a sanitizer are
+ * untouched. A NULL @name means every call; an unknown one fails the test.
+ */
+#ifndef SUPPORT_SYSCALLS_H
+#define SUPPORT_SYSCALLS_H
+
+#include <stdint.h>
+#include <sys/mman.h>
+
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
+
+/* Starts intercepting, with nothing armed and all counts zero. The first call needs a quiet
+ * library. */
+void syscalls_reset(void);
+
+/* The @index-th name that can be intercepted, or NULL past the last. */
+const char *syscall_name(unsigned int index);
+
+uint64_t syscall_count(const char *name);
+uint64_t syscalls_failed(void);
+
+/* The @nth call from now (1 is the next) does nothing but fail with @error. 0 disarms. */
+void syscall_fail(const char *name, unsigned int nth, int error);
+
+/* The same for the @nth call and all later ones. */
+void syscall_fail_from(const char *name, unsigned int nth, int error);
+
+/* madvise() answers @advice with EINVAL, as a kernel that predates it does. */
+void syscall_forget_advice(int advice);
+
+#endif
