@@ -1,0 +1,334 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * The file loader. A batch's ranges are cut into pieces, one system call each,
+ * and the pieces are grouped into jobs of at most one staging buffer. Workers
+ * take jobs from the running batches in turn.
+ *
+ * The engine's lock guards the crews, the staging and the changing part of
+ * every batch. The rings have a lock of their own. Neither is taken under the
+ * other, nor held across I/O, CUDA or a call into the pool.
+ */
+#ifndef PINNED_IO_IO_H
+#define PINNED_IO_IO_H
+
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+#include "base/error.h"
+#include "base/util.h"
+#include "pinned.h"
+#include "sys/driver.h"
+
+#define IO_MAX_RANGES ((size_t)1 << 24)
+#define IO_MAX_BYTES ((uint64_t)1 << 46)
+
+/* Satisfies O_DIRECT on nearly every device; the others refuse it and are read buffered. */
+#define IO_ALIGN ((size_t)4096)
+/* Below this, neither O_DIRECT nor a second thread repays its cost. */
+#define IO_SMALL (256 * KIB)
+
+#define IO_BUFFER_SIZE (2 * MIB)
+#define IO_MAX_BUFFERS 120U /* with their padding, under 256 MiB */
+#define IO_MAX_SLOTS 32U
+#define IO_MAX_PIECES 256U
+#define IO_MAX_WORKERS 16U
+#define IO_MAX_RINGS 8U
+#define IO_MAX_SAMPLES 16U
+
+struct io_file {
+	struct io_file *next;
+	struct io_file *next_in_bucket;
+	int fd; /* the caller's */
+	int flags;
+	int direct_fd; /* one of these two is @fd; the other is ours, or -1 */
+	int buffered_fd;
+	bool storage; /* a regular file or a block device */
+	bool direct; /* what the plan assumes, fixed before the first job */
+	bool cached;
+	atomic_bool direct_refused;
+	uint64_t size;
+	uint64_t end; /* of the batch's furthest range */
+	uint64_t bytes; /* in all the batch's ranges */
+
+	/* Offsets spread over those bytes, at which the page cache is probed. */
+	uint64_t samples[IO_MAX_SAMPLES];
+	uint64_t sampled_bytes;
+	unsigned int sample_count;
+};
+
+/* A context that owns some of a batch's device memory. */
+struct io_target {
+	struct io_target *next;
+	CUcontext ctx;
+	CUstream stream; /* ours; a stream-ordered batch has none */
+	int device;
+	bool retained;
+	bool ownerless; /* serves the device's memory that belongs to no context */
+};
+
+struct io_range {
+	struct io_file *file;
+	struct io_target *target; /* NULL: host memory */
+	char *data;
+	uint64_t offset;
+	size_t size;
+	bool same_allocation; /* as the range before it, so one copy may span both */
+};
+
+struct io_cursor {
+	size_t range;
+	size_t position;
+};
+
+struct io_piece {
+	const struct io_range *range;
+	char *data;
+	uint64_t offset;
+	size_t size;
+	size_t lead; /* bytes read before @offset to reach alignment */
+	size_t span; /* lead, size and padding: what the system call asks for */
+	size_t place; /* of the span in the staging buffer */
+	bool staged;
+	bool direct;
+};
+
+struct io_buffer {
+	struct io_buffer *next;
+	void *block;
+	char *data;
+	size_t size;
+	uint64_t serial; /* never repeats, unlike an address; 0 while there is no block */
+	unsigned int index;
+};
+
+struct io_job {
+	struct pinned_io *io;
+	struct io_buffer *buffer;
+	struct io_target *target;
+	struct io_cursor start;
+	CUevent copied; /* set while a copy is in flight */
+	uint64_t bytes;
+	unsigned int count; /* of pieces */
+	unsigned int number;
+	unsigned int paths;
+	bool staged;
+};
+
+struct io_walk {
+	const struct pinned_io *io;
+	struct io_cursor cursor;
+	size_t used;
+	unsigned int left;
+};
+
+/* What ties a batch to the caller's stream; see order.c. */
+struct io_order {
+	_Atomic uint32_t *gate;
+	CUdeviceptr gate_address;
+	CUcontext ctx;
+	CUevent end;
+	struct io_buffer *slots[IO_MAX_SLOTS];
+	bool slot_done[IO_MAX_SLOTS];
+	unsigned int slot_count;
+	unsigned int group; /* jobs between two reports from the stream */
+	unsigned int copied; /* jobs whose copies the stream has run */
+	unsigned int done; /* jobs whose I/O is done, with all before them */
+	unsigned int failed_polls;
+	int device;
+	bool retained; /* @ctx is the primary context of @device */
+	bool active;
+	bool passed;
+	bool abandoned; /* at exit: the stream may yet report, so the batch is never freed */
+};
+
+/* Each is added to a batch's reason once. From IO_NOTE_NO_DIRECT on, they are fallbacks. */
+enum io_note {
+	IO_NOTE_TOLD,
+	IO_NOTE_TOLD_NO_URING,
+	IO_NOTE_CACHED,
+	IO_NOTE_COLD,
+	IO_NOTE_PLAIN,
+	IO_NOTE_NO_DIRECT,
+	IO_NOTE_NO_URING,
+	IO_NOTE_NO_FIXED,
+	IO_NOTE_NO_STAGING,
+	IO_NOTE_NO_THREADS,
+	IO_NOTE_NO_ORDER,
+	IO_NOTES,
+};
+
+struct pinned_io {
+	struct io_engine *engine;
+	struct pinned_pool *pool;
+	struct io_range *ranges;
+	size_t count;
+	struct io_file *files;
+	struct io_target *targets;
+	uint64_t total_bytes;
+	unsigned int flags;
+	bool write;
+
+	size_t job_size;
+	unsigned int job_pieces;
+	unsigned int job_count;
+	unsigned int staging_share; /* buffers it asked for; nonzero while it uses the staging */
+	bool staging_kept; /* as slots, to its end */
+
+	/* Keeps buffered writes apart from direct ones, which the kernel does not. */
+	pthread_rwlock_t write_lock;
+	atomic_bool no_uring;
+	atomic_int error;
+
+	TAILQ_ENTRY(pinned_io) link;
+	struct io_crew *crew; /* whose queue it is in */
+	pthread_cond_t changed;
+	struct io_cursor cursor;
+	struct io_order order;
+	uint64_t done_bytes;
+	unsigned int taken;
+	unsigned int running;
+	unsigned int paths;
+	bool closing;
+	bool closed; /* no more I/O will happen */
+	bool finished;
+	const char *reason;
+	char *reasons[IO_NOTES]; /* every value that @reason has had */
+	char message[ERROR_MAX];
+};
+
+struct io_crew {
+	struct io_engine *engine;
+	TAILQ_HEAD(, pinned_io) queue;
+	pthread_cond_t work;
+	pthread_t threads[IO_MAX_WORKERS];
+	unsigned int count;
+};
+
+struct io_staging {
+	struct io_buffer buffers[IO_MAX_BUFFERS];
+	struct io_buffer *idle;
+	pthread_cond_t changed;
+	size_t size; /* of each buffer */
+	uint64_t serial;
+	unsigned int count;
+	unsigned int limit;
+	unsigned int users;
+	unsigned int shared_demand; /* buffers wanted by batches that take them job by job */
+	unsigned int ordered_demand; /* and by those that keep them to their end */
+	bool growing;
+};
+
+struct io_rings {
+	pthread_mutex_t lock;
+	pthread_cond_t returned;
+	struct io_ring *idle;
+	unsigned int count;
+	unsigned int limit;
+	atomic_int fixed_error;
+};
+
+struct io_engine {
+	struct pinned_pool *pool;
+	pthread_mutex_t lock;
+	struct io_crew plain;
+	struct io_crew ordered; /* never calls CUDA or the pool, so a held stream cannot stop it */
+	struct io_staging staging;
+	struct io_rings rings;
+	unsigned int workers; /* per crew */
+	unsigned int batches;
+	unsigned int logged; /* notes that the log has seen */
+	bool stopping;
+};
+
+static inline void io_lock(struct io_engine *engine)
+{
+	pthread_mutex_lock(&engine->lock);
+}
+
+static inline void io_unlock(struct io_engine *engine)
+{
+	pthread_mutex_unlock(&engine->lock);
+}
+
+/* batch.c. Here and below, a _locked function is called with the engine's lock held. */
+int io_batch_create(struct io_engine *engine, const struct pinned_io_range *ranges, size_t count,
+		    unsigned int flags, bool write, struct pinned_io **result);
+void io_batch_free(struct pinned_io *io);
+void io_batch_note(struct pinned_io *io, enum io_note note, const char *format, ...)
+	__attribute__((format(printf, 3, 4)));
+void io_batch_log(struct pinned_io *io);
+void io_batch_fail_locked(struct pinned_io *io, int error, const char *message);
+void io_batch_settle_locked(struct pinned_io *io);
+void io_batch_finish_locked(struct pinned_io *io);
+
+/* engine.c */
+int io_engine_get(struct pinned_pool *pool, struct io_engine **engine);
+bool io_crew_hire(struct io_crew *crew, struct pinned_io *io);
+void io_crew_add_locked(struct io_crew *crew, struct pinned_io *io);
+void io_crew_remove_locked(struct pinned_io *io);
+void io_run_here(struct pinned_io *io);
+
+/* file.c */
+int io_file_open(int fd, bool write, struct io_file **result);
+int io_file_check_end(const struct io_file *file, uint64_t offset, size_t size);
+int io_file_ended(const struct io_file *file, uint64_t offset);
+void io_files_choose(struct pinned_io *io);
+bool io_files_avoid_direct(struct pinned_io *io);
+int io_files_commit(struct pinned_io *io);
+void io_files_close(struct pinned_io *io);
+bool io_descriptor_is_spare(int fd);
+
+/* cache.c */
+void io_cache_sample(const struct io_range *range);
+bool io_cache_holds(const struct io_file *file);
+
+/* gpu.c */
+bool io_cuda_attach(void);
+int io_targets_find(struct pinned_io *io, CUcontext preferred);
+int io_targets_open(struct pinned_io *io);
+void io_targets_free(struct pinned_io *io);
+bool io_memory_is_pinned(const void *ptr);
+int io_copy_enqueue(const struct io_job *job, CUstream stream);
+int io_copy_start(struct io_job *job);
+int io_copy_finish(struct io_job *job);
+
+/* order.c */
+int io_order_check(struct pinned_pool *pool, CUstream stream, bool *wanted, CUcontext *ctx);
+int io_order_submit(struct pinned_io *io, CUstream stream, CUcontext ctx);
+bool io_order_ready_locked(const struct pinned_io *io);
+void io_order_job_done_locked(const struct io_job *job);
+void io_order_release_locked(struct pinned_io *io);
+void io_order_poll(struct pinned_io *io);
+void io_order_free(struct pinned_io *io);
+
+/* plan.c */
+unsigned int io_plan(struct pinned_io *io, size_t buffer_size);
+void io_job_plan(struct pinned_io *io, struct io_cursor *cursor, struct io_job *job);
+struct io_walk io_walk_start(const struct io_job *job);
+bool io_walk_next(struct io_walk *walk, struct io_piece *piece);
+
+/* ring.c */
+struct io_request {
+	char *memory;
+	uint64_t offset;
+	size_t size;
+	size_t done; /* out */
+	int fd; /* -1: skip */
+	bool staged;
+};
+
+void io_rings_init(struct io_rings *rings);
+void io_rings_trim(struct io_rings *rings);
+void io_rings_run(struct io_job *job, struct io_request *requests);
+
+/* staging.c */
+int io_staging_join(struct pinned_io *io, bool ordered);
+void io_staging_leave_locked(struct pinned_io *io);
+struct io_buffer *io_staging_take_locked(struct io_engine *engine);
+void io_staging_put_locked(struct io_engine *engine, struct io_buffer *buffer);
+void io_staging_trim(struct io_engine *engine);
+
+/* transfer.c */
+int io_job_transfer(struct io_job *job);
+
+#endif
