@@ -61,7 +61,6 @@ static uint64_t pool_peak_reserved(void *state)
 }
 
 const struct allocator allocator_host = {
-	.name = "libpinned",
 	.open = host_open,
 	.close = pool_close,
 	.alloc = plain_alloc,
@@ -70,7 +69,6 @@ const struct allocator allocator_host = {
 };
 
 const struct allocator allocator_host_async = {
-	.name = "libpinned",
 	.open = host_open,
 	.close = pool_close,
 	.alloc = async_alloc,
@@ -79,7 +77,6 @@ const struct allocator allocator_host_async = {
 };
 
 const struct allocator allocator_device = {
-	.name = "libpinned",
 	.open = device_open,
 	.close = pool_close,
 	.alloc = async_alloc,

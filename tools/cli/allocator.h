@@ -10,8 +10,6 @@ struct CUstream_st;
 
 /* Calls return 0, or nonzero with the cause in error(). One state is open at a time. */
 struct allocator {
-	const char *name;
-
 	/* Starts with no memory held; close() gives it all back. */
 	int (*open)(int device, void **state);
 	void (*close)(void *state);

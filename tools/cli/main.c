@@ -14,7 +14,11 @@ static const struct command {
 	int (*run)(int argc, char **argv);
 	const char *summary;
 } commands[] = {
+	{ "doctor", cmd_doctor, "check this machine and say how to get the most from it" },
+	{ "bench", cmd_bench, "measure libpinned beside its peers" },
 	{ "replay", cmd_replay, "run an allocation log on a pool" },
+	{ "status", cmd_status, "show the kernel module's reserve and who holds it" },
+	{ "reserve", cmd_reserve, "resize the kernel module's reserve" },
 };
 
 static int help_print(void)

@@ -3,8 +3,6 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/size.h"
 #include "base/util.h"
@@ -49,16 +47,6 @@ struct replay {
 	uint64_t reserved[REPLAY_STEPS];
 };
 
-static bool is_same_file(const char *trace_path, const char *svg_path)
-{
-	struct stat trace, svg;
-
-	if (strcmp(trace_path, "-") ? stat(trace_path, &trace) : fstat(STDIN_FILENO, &trace))
-		return false;
-	return !stat(svg_path, &svg) && S_ISREG(svg.st_mode) && svg.st_dev == trace.st_dev &&
-	       svg.st_ino == trace.st_ino;
-}
-
 static int arguments_read(struct replay *replay, int argc, char **argv)
 {
 	static const struct option options[] = {
@@ -84,7 +72,7 @@ static int arguments_read(struct replay *replay, int argc, char **argv)
 	if (argc - optind != 1)
 		return cli_usage("replay takes one trace: a file, or - for standard input");
 	replay->path = argv[optind];
-	if (replay->svg_path && is_same_file(replay->path, replay->svg_path))
+	if (replay->svg_path && trace_is_file(replay->path, replay->svg_path))
 		return cli_usage("--svg would overwrite the trace");
 	return replay->svg_path && svg_check(replay->svg_path) ? cli_fail_library() : CLI_OK;
 }

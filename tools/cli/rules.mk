@@ -7,7 +7,7 @@ all: $(CLI)
 
 $(CLI): $(CLI_SOURCES:%.c=$(BUILD)/%.o) $(LIB_INTERNAL)
 	@mkdir -p $(@D)
-	$(LINK) -o $@ $^ $(LIB_LDLIBS) -lm
+	$(LINK) -o $@ $(filter %.o,$^) $(LIB_INTERNAL) $(LIB_LDLIBS) -lm
 
 .PHONY: install-cli
 install: install-cli

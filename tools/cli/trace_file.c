@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <spawn.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -61,7 +62,7 @@ static int descriptor_parse(int fd, struct trace *trace)
 static int packed_parse(const char *program, int fd, struct trace *trace)
 {
 	int ends[2], status, err;
-	pid_t child;
+	pid_t child = -1;
 
 	if (pipe2(ends, O_CLOEXEC))
 		return error_errno("pipe");
@@ -102,4 +103,14 @@ int trace_load(const char *path, struct trace *trace)
 const char *trace_name(const char *path)
 {
 	return strcmp(path, "-") ? path : "standard input";
+}
+
+bool trace_is_file(const char *path, const char *other_path)
+{
+	struct stat trace, other;
+
+	if (strcmp(path, "-") ? stat(path, &trace) : fstat(STDIN_FILENO, &trace))
+		return false;
+	return !stat(other_path, &other) && S_ISREG(other.st_mode) &&
+	       other.st_dev == trace.st_dev && other.st_ino == trace.st_ino;
 }

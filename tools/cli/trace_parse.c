@@ -258,11 +258,11 @@ static int event_append(struct parser *parser, const struct trace_event *event)
 static int event_add(struct parser *parser, uint64_t address, struct trace_event *event)
 {
 	struct map_entry *entry = map_get(&parser->addresses, address);
-	const struct trace_event *earlier;
+	const struct trace_event *events = parser->trace->events, *earlier;
 
 	if (!entry)
 		return memory_error();
-	earlier = entry->latest ? &parser->trace->events[entry->latest - 1] : NULL;
+	earlier = events && entry->latest ? &events[entry->latest - 1] : NULL;
 	if (earlier && earlier->is_free == event->is_free)
 		return error_set(EINVAL, "line %u: %.40s was already %s on line %u", event->line,
 				 field(parser, POINTER), event->is_free ? "freed" : "allocated",
