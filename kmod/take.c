@@ -1,0 +1,149 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+/* Serving a request for pages: all of it now, all of it soon, or none. */
+#include "internal.h"
+
+#include <linux/sched/signal.h>
+#include <linux/topology.h>
+
+/* Nothing announces a dropped pin or a process's exit, so a waiter looks again. */
+#define RETRY_MS 4
+
+/* What @node could give once it is scrubbed, and @returning more pages are back. */
+static unsigned long node_supply(const struct pinned_node *node, unsigned long returning)
+{
+	unsigned long idle = node->free + node->dirty + returning;
+
+	return idle - min(idle, pinned_node_surplus(node));
+}
+
+static unsigned long quota_room(const struct pinned_owner *owner, unsigned long returning)
+{
+	unsigned long quota = owner->reserve->user_quota;
+
+	return quota - min(quota, owner->user->pages - returning);
+}
+
+static unsigned long request_supply(const struct pinned_request *req)
+{
+	unsigned long supply = 0;
+	int id;
+
+	for_each_node_mask(id, req->nodes)
+		supply += node_supply(req->owner->reserve->nodes[id], 0);
+	return supply;
+}
+
+/* Would the pages that are on their way back make up the shortfall? */
+static bool request_worth_waiting(const struct pinned_request *req)
+{
+	struct pinned_reserve *reserve = req->owner->reserve;
+	unsigned long supply = 0, own = 0;
+	struct pinned_owner *owner;
+	int id;
+
+	for_each_node_mask(id, reserve->node_mask) {
+		unsigned long returning = 0;
+
+		list_for_each_entry(owner, &reserve->owners, link) {
+			unsigned long count = pinned_owner_returning(owner, id);
+
+			returning += count;
+			if (owner->user == req->owner->user)
+				own += count;
+		}
+		if (node_isset(id, req->nodes))
+			supply += node_supply(reserve->nodes[id], returning);
+	}
+	return req->count <= min(supply, quota_room(req->owner, own));
+}
+
+/* Removes from @left the node that @req should use next. */
+static struct pinned_node *request_next_node(const struct pinned_request *req, nodemask_t *left)
+{
+	int id, best = first_node(*left);
+
+	if (best >= MAX_NUMNODES)
+		return NULL;
+	for_each_node_mask(id, *left)
+		if (node_distance(req->near, id) < node_distance(req->near, best))
+			best = id;
+	node_clear(best, *left);
+	return req->owner->reserve->nodes[best];
+}
+
+/*
+ * Are there enough zeroed pages? Placement lasts and a scrub does not, so a
+ * @patient request does not pass over a near node that is still being scrubbed.
+ */
+static bool request_ready(const struct pinned_request *req, bool patient)
+{
+	unsigned long wanted = req->count;
+	nodemask_t left = req->nodes;
+	struct pinned_node *node;
+
+	while (wanted && (node = request_next_node(req, &left))) {
+		unsigned long share = min(wanted, node_supply(node, 0));
+
+		if (patient && share > node->free)
+			return false;
+		wanted -= min(share, node->free);
+	}
+	return !wanted;
+}
+
+static void request_collect(struct pinned_request *req)
+{
+	unsigned long wanted = req->count;
+	nodemask_t left = req->nodes;
+	struct pinned_node *node;
+
+	while (wanted && (node = request_next_node(req, &left))) {
+		for (; wanted && node->free && node_supply(node, 0); wanted--) {
+			struct pinned_page *page;
+
+			page = list_first_entry(&node->free_list, struct pinned_page, link);
+			list_move_tail(&page->link, &req->pages);
+			node->free--;
+			pinned_owner_charge(req->owner, page);
+		}
+	}
+}
+
+static int request_try(struct pinned_request *req, bool patient)
+{
+	unsigned long room = quota_room(req->owner, 0);
+
+	req->available = min(room, request_supply(req));
+	if (req->count > req->available) {
+		if (patient && request_worth_waiting(req))
+			return -EAGAIN;
+		return req->count > room ? -EDQUOT : -ENOMEM;
+	}
+	if (!request_ready(req, patient))
+		return patient ? -EAGAIN : -ENOMEM;
+
+	request_collect(req);
+	req->available -= req->count;
+	return 0;
+}
+
+/* Fills req->pages with req->count zeroed pages, charged to req->owner. */
+int pinned_take(struct pinned_request *req)
+{
+	struct pinned_reserve *reserve = req->owner->reserve;
+	unsigned long deadline = jiffies + reserve->wait;
+	int err;
+
+	INIT_LIST_HEAD(&req->pages);
+	for (;;) {
+		mutex_lock(&reserve->lock);
+		err = request_try(req, time_before(jiffies, deadline));
+		mutex_unlock(&reserve->lock);
+		if (err != -EAGAIN)
+			return err;
+
+		schedule_timeout_killable(msecs_to_jiffies(RETRY_MS));
+		if (fatal_signal_pending(current))
+			return -EINTR;
+	}
+}
