@@ -1,0 +1,5 @@
+# SPDX-License-Identifier: MIT
+# shellcheck shell=sh
+
+module-load
+run lease bench_lease
