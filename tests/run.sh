@@ -76,7 +76,7 @@ tally_log() {
 run_program() {
 	local start=$SECONDS
 
-	timeout -k 10 "${TEST_TIMEOUT:-600}" "$1" >"$log" 2>&1 </dev/null
+	timeout -k 10 "${TEST_TIMEOUT:-600}" tests/fixed-layout.sh "$1" >"$log" 2>&1 </dev/null
 	if tally_log "$1" $? count_program; then
 		echo "ok   $1 ($((SECONDS - start)) s)"
 		grep -E '^(note|skipped): ' "$log" | sed 's/^/       /'

@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: MIT
+/* Any text is refused with a message and no change, or gives settings that read back the same. */
+#include <ctype.h>
+#include <stdio.h>
+
+#include "base/settings.h"
+#include "fuzz.h"
+
+static void round_trip_check(const struct settings *settings)
+{
+	static const char *const keys[] = { "backend",	  "cuda",	"huge",	   "numa",
+					    "node",	  "device",	"threads", "host_max",
+					    "device_max", "max_wait_ms" };
+	char value[32], pair[64];
+	struct settings copy;
+
+	settings_defaults(&copy);
+	for (size_t i = 0; i < ARRAY_SIZE(keys); i++) {
+		assert(!settings_format(settings, keys[i], value, sizeof(value)));
+		snprintf(pair, sizeof(pair), "%s:%s", keys[i], value);
+		assert(!settings_parse(&copy, pair));
+	}
+	assert(!memcmp(&copy, settings, sizeof(copy)));
+}
+
+static void respell(char *text)
+{
+	for (; *text; text++)
+		*text = *text == ':' ? '=' : *text == ',' ? ';' : toupper((unsigned char)*text);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+	char *text = strndup((const char *)data, size);
+	struct settings settings, other;
+	int err;
+
+	assert(text);
+	settings_defaults(&settings);
+	other = settings;
+	error_format("%s", "");
+	err = settings_parse(&settings, text);
+	if (err)
+		assert(err < 0 && *pinned_last_error() &&
+		       !memcmp(&settings, &other, sizeof(other)));
+	else
+		round_trip_check(&settings);
+
+	respell(text);
+	assert(settings_parse(&other, text) == err);
+	assert(!memcmp(&settings, &other, sizeof(other)));
+	free(text);
+	return 0;
+}
