@@ -115,6 +115,7 @@ int io_batch_create(struct io_engine *engine, const struct pinned_io_range *rang
 	io->flags = flags;
 	io->write = write;
 	io->reason = "";
+	list_init(&io->link);
 	pthread_rwlock_init(&io->write_lock, NULL);
 	pthread_condattr_init(&attr);
 	pthread_condattr_setclock(&attr, CLOCK_MONOTONIC);
@@ -212,7 +213,7 @@ void io_batch_fail_locked(struct pinned_io *io, int error, const char *message)
 		return;
 	snprintf(io->message, sizeof(io->message), "%s", message);
 	io->error = error;
-	io_crew_remove_locked(io);
+	list_del(&io->link);
 	pthread_cond_broadcast(&io->changed);
 }
 

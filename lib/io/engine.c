@@ -20,21 +20,12 @@ void io_crew_add_locked(struct io_crew *crew, struct pinned_io *io)
 {
 	if (io->error || io->cursor.range == io->count)
 		return;
-	if (!io->crew) {
-		TAILQ_INSERT_TAIL(&crew->queue, io, link);
-		io->crew = crew;
-	}
+	if (list_empty(&io->link))
+		list_add_tail(&crew->queue, &io->link);
 	if (io->job_count - io->taken > 1)
 		pthread_cond_broadcast(&crew->work);
 	else
 		pthread_cond_signal(&crew->work);
-}
-
-void io_crew_remove_locked(struct pinned_io *io)
-{
-	if (io->crew)
-		TAILQ_REMOVE(&io->crew->queue, io, link);
-	io->crew = NULL;
 }
 
 static bool job_take_locked(struct pinned_io *io, struct io_job *job)
@@ -59,18 +50,16 @@ static bool job_take_locked(struct pinned_io *io, struct io_job *job)
 /* Batches take turns, so that a small one does not wait behind a checkpoint. */
 static bool crew_take_locked(struct io_crew *crew, struct io_job *job)
 {
-	struct pinned_io *io = TAILQ_FIRST(&crew->queue);
+	struct pinned_io *io = list_first(&crew->queue, struct pinned_io, link);
 
 	while (io && !job_take_locked(io, job))
-		io = TAILQ_NEXT(io, link);
+		io = list_next(&crew->queue, io, link);
 	if (!io)
 		return false;
-	TAILQ_REMOVE(&crew->queue, io, link);
+	list_del(&io->link);
 	if (io->cursor.range < io->count)
-		TAILQ_INSERT_TAIL(&crew->queue, io, link);
-	else
-		io->crew = NULL;
-	if (!TAILQ_EMPTY(&crew->queue))
+		list_add_tail(&crew->queue, &io->link);
+	if (!list_empty(&crew->queue))
 		pthread_cond_signal(&crew->work);
 	return true;
 }
@@ -196,7 +185,7 @@ bool io_crew_hire(struct io_crew *crew, struct pinned_io *io)
 static void crew_init(struct io_crew *crew, struct io_engine *engine)
 {
 	crew->engine = engine;
-	TAILQ_INIT(&crew->queue);
+	list_init(&crew->queue);
 	pthread_cond_init(&crew->work, NULL);
 }
 

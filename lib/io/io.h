@@ -12,9 +12,9 @@
 #define PINNED_IO_IO_H
 
 #include <stdatomic.h>
-#include <sys/queue.h>
 
 #include "base/error.h"
+#include "base/list.h"
 #include "base/util.h"
 #include "pinned.h"
 #include "sys/driver.h"
@@ -179,8 +179,7 @@ struct pinned_io {
 	atomic_bool no_uring;
 	atomic_int error;
 
-	TAILQ_ENTRY(pinned_io) link;
-	struct io_crew *crew; /* whose queue it is in */
+	struct list link; /* in a crew's queue, while it has jobs to hand out */
 	pthread_cond_t changed;
 	struct io_cursor cursor;
 	struct io_order order;
@@ -198,7 +197,7 @@ struct pinned_io {
 
 struct io_crew {
 	struct io_engine *engine;
-	TAILQ_HEAD(, pinned_io) queue;
+	struct list queue;
 	pthread_cond_t work;
 	pthread_t threads[IO_MAX_WORKERS];
 	unsigned int count;
@@ -265,7 +264,6 @@ void io_batch_finish_locked(struct pinned_io *io);
 int io_engine_get(struct pinned_pool *pool, struct io_engine **engine);
 bool io_crew_hire(struct io_crew *crew, struct pinned_io *io);
 void io_crew_add_locked(struct io_crew *crew, struct pinned_io *io);
-void io_crew_remove_locked(struct pinned_io *io);
 void io_run_here(struct pinned_io *io);
 
 /* file.c */

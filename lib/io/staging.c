@@ -28,7 +28,7 @@ void io_staging_put_locked(struct io_engine *engine, struct io_buffer *buffer)
 	buffer->next = engine->staging.idle;
 	engine->staging.idle = buffer;
 	pthread_cond_broadcast(&engine->staging.changed);
-	if (!TAILQ_EMPTY(&engine->plain.queue))
+	if (!list_empty(&engine->plain.queue))
 		pthread_cond_signal(&engine->plain.work);
 }
 

@@ -168,6 +168,7 @@ int io_job_transfer(struct io_job *job)
 		job->paths |= PINNED_IO_PATH_STAGED;
 	if (job->staged && io->write)
 		job_gather(job);
+	memset(requests, 0, job->count * sizeof(*requests));
 	job_try_ring(job, requests);
 	for (; io_walk_next(&walk, &piece); request++) {
 		int err = io->error;
