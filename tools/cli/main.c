@@ -16,6 +16,7 @@ static const struct command {
 } commands[] = {
 	{ "doctor", cmd_doctor, "check this machine and say how to get the most from it" },
 	{ "bench", cmd_bench, "measure libpinned beside its peers" },
+	{ "load", cmd_load, "read files through the loader and show the rate" },
 	{ "replay", cmd_replay, "run an allocation log on a pool" },
 	{ "status", cmd_status, "show the kernel module's reserve and who holds it" },
 	{ "reserve", cmd_reserve, "resize the kernel module's reserve" },
