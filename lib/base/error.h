@@ -18,6 +18,8 @@ void error_format(const char *format, ...) __attribute__((format(printf, 1, 2)))
 /* For a failed malloc(). */
 #define error_no_memory() error_set(ENOMEM, "the process is out of ordinary memory")
 
+#define error_null(what) error_set(EINVAL, "%s is NULL", what)
+
 /* Sets "@what failed: <errno's text>" and returns -errno. */
 int error_errno(const char *what);
 

@@ -245,11 +245,7 @@ struct heap_range *heap_smaller(const struct heap_bin *bin, const struct heap_ra
 
 static bool bins_hold(const struct heap_bins *bins, const struct heap_range *range)
 {
-	for (unsigned int i = 0; range && i < bins->count; i++) {
-		if (range->bin == bins->bin[i])
-			return true;
-	}
-	return false;
+	return range && heap_bins_have(bins, range->bin);
 }
 
 size_t heap_run(const struct heap *heap, const struct heap_bins *bins,

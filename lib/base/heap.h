@@ -51,6 +51,15 @@ struct heap {
 	struct heap_slab *slabs;
 };
 
+static inline bool heap_bins_have(const struct heap_bins *bins, const struct heap_bin *bin)
+{
+	for (unsigned int i = 0; i < bins->count; i++) {
+		if (bins->bin[i] == bin)
+			return true;
+	}
+	return false;
+}
+
 void heap_init(struct heap *heap);
 void heap_destroy(struct heap *heap);
 void heap_bin_init(struct heap_bin *bin);

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "sys/sysfile.h"
 
+#define DRIVER_NAME "libcuda.so.1"
 /* A thread stuck behind a kernel that never ends must not keep the process from exiting. */
 #define EXIT_WAIT_NS (2000 * NS_PER_MS)
 
@@ -19,15 +20,24 @@ atomic_bool cuda_is_usable;
 static pthread_once_t load_once = PTHREAD_ONCE_INIT;
 static char load_failure[ERROR_MAX];
 static atomic_bool load_begun;
+static atomic_bool exiting;
 static bool forked;
 static atomic_uint open_scopes;
+
+static void driver_lost(void)
+{
+	atomic_store(&exiting, true);
+	atomic_store(&cuda_is_usable, false);
+}
 
 /* Registered after cuInit(), so that it runs before the driver's own handler. */
 static void driver_at_exit(void)
 {
 	uint64_t deadline = clock_ns() + EXIT_WAIT_NS;
 
-	atomic_store(&cuda_is_usable, false);
+	if (forked)
+		return;
+	driver_lost();
 	while (atomic_load(&open_scopes) && clock_ns() < deadline)
 		sleep_ns(NS_PER_MS);
 }
@@ -51,7 +61,7 @@ static void symbol_load(void *library, const char *name, void *member, const cha
 
 static int driver_open(void)
 {
-	void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+	void *library = dlopen(DRIVER_NAME, RTLD_NOW | RTLD_LOCAL);
 	const char *missing = NULL;
 	int err;
 
@@ -106,6 +116,20 @@ int cuda_load(void)
 	return cuda_usable() ? 0 : driver_unusable();
 }
 
+bool cuda_exiting(void)
+{
+	return atomic_load(&exiting);
+}
+
+bool cuda_present(void)
+{
+	void *library = cuda_usable() ? NULL : dlopen(DRIVER_NAME, RTLD_LAZY | RTLD_NOLOAD);
+
+	if (library)
+		dlclose(library);
+	return library || cuda_usable();
+}
+
 int cuda_check(CUresult result, const char *what)
 {
 	const char *text = NULL;
@@ -128,7 +152,7 @@ int cuda_check(CUresult result, const char *what)
 		code = ENODEV;
 		break;
 	case CUDA_ERROR_DEINITIALIZED:
-		atomic_store(&cuda_is_usable, false);
+		driver_lost();
 		return driver_unusable();
 	case CUDA_ERROR_NOT_SUPPORTED:
 		code = EOPNOTSUPP;
@@ -177,21 +201,27 @@ void cuda_leave(struct cuda_scope *scope)
 	atomic_fetch_sub(&open_scopes, 1);
 }
 
+int cuda_device_check(int device)
+{
+	int err = cuda_load();
+
+	if (!err && (device < 0 || device >= cuda.devices))
+		err = error_set(ENODEV, "there is no CUDA device %d; the visible ones are 0 to %d",
+				device, cuda.devices - 1);
+	return err;
+}
+
 int cuda_context_get(int device, CUcontext *ctx)
 {
 	struct cuda_scope scope;
-	int err = cuda_load();
+	int err = cuda_device_check(device) ?: cuda_enter(&scope, NULL);
 
-	if (err)
-		return err;
-	if (device < 0 || device >= cuda.devices)
-		return error_set(ENODEV, "there is no CUDA device %d; the visible ones are 0 to %d",
-				 device, cuda.devices - 1);
-	err = cuda_enter(&scope, NULL);
 	if (err)
 		return err;
 	err = cuda_check(cuda.primary_retain(ctx, device), "cuDevicePrimaryCtxRetain");
 	cuda_leave(&scope);
+	if (err)
+		*ctx = NULL;
 	return err;
 }
 
@@ -205,22 +235,30 @@ void cuda_context_put(int device)
 	cuda_leave(&scope);
 }
 
-int cuda_likely_device(void)
+int cuda_current_device(void)
 {
 	CUdevice device;
 
-	if (!cuda_usable())
-		return 0;
-	if (!cuda.ctx_device(&device))
-		return device;
-	for (device = 0; device < cuda.devices; device++) {
-		unsigned int flags;
-		int active = 0;
+	return cuda_usable() && !cuda.ctx_device(&device) ? device : -1;
+}
 
-		if (!cuda.primary_state(device, &flags, &active) && active)
-			return device;
+bool cuda_device_is_active(int device)
+{
+	unsigned int flags;
+	int active = 0;
+
+	return cuda_usable() && !cuda.primary_state(device, &flags, &active) && active;
+}
+
+int cuda_likely_device(void)
+{
+	int device = cuda_current_device();
+
+	for (int other = 0; device < 0 && other < cuda.devices; other++) {
+		if (cuda_device_is_active(other))
+			device = other;
 	}
-	return 0;
+	return MAX(device, 0);
 }
 
 int cuda_device_node(int device)

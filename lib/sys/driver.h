@@ -32,6 +32,12 @@ static inline bool cuda_usable(void)
 	return atomic_load_explicit(&cuda_is_usable, memory_order_acquire);
 }
 
+/* Whether the driver was in use and is now gone, or about to be, as the process exits. */
+bool cuda_exiting(void);
+
+/* Whether anything in the process has opened the driver, so that cuda_load() is likely quick. */
+bool cuda_present(void);
+
 /*
  * A scope makes @ctx current (NULL leaves the context alone), switches to the
  * relaxed capture mode so that other threads' captures survive our calls, and
@@ -48,9 +54,18 @@ void cuda_leave(struct cuda_scope *scope);
 /* 0 for success; otherwise sets the error "@what failed: ..." and returns its -errno. */
 int cuda_check(CUresult result, const char *what);
 
+/* Loads the driver, and refuses a device that it does not have. */
+int cuda_device_check(int device);
+
 /* Retains the primary context of a device, creating it if need be. */
 int cuda_context_get(int device, CUcontext *ctx);
 void cuda_context_put(int device);
+
+/* The device of the caller's context, or -1. */
+int cuda_current_device(void);
+
+/* Whether the device's primary context exists. */
+bool cuda_device_is_active(int device);
 
 /* The caller's device, else the first that has a context, else 0. Creates no context. */
 int cuda_likely_device(void);

@@ -1,0 +1,309 @@
+// SPDX-License-Identifier: MIT
+/* The device as a pool's source: virtual memory where the driver has it, else cuMemAlloc. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "base/size.h"
+#include "pool/source.h"
+#include "sys/vmm.h"
+
+#define RESERVE_STEP (256 * MIB)
+/* Spare addresses let the pool keep growing in one piece after trims have left holes. */
+#define ADDRESSES_PER_BYTE 4
+/* Asking how much is free costs less than creating this much only to give it back. */
+#define CHECK_FROM (64 * MIB)
+#define CUDA_PEER_ALREADY_ENABLED 704
+
+struct device {
+	struct source source;
+	int ordinal;
+	CUcontext ctx;
+	size_t piece;
+	struct vmm *vmm; /* NULL: every span is one cuMemAlloc */
+	_Atomic uint64_t retained_peers;
+};
+
+static struct device *device_of(struct source *source)
+{
+	return container_of(source, struct device, source);
+}
+
+static int device_context(struct source *source, CUcontext *ctx)
+{
+	*ctx = device_of(source)->ctx;
+	return 0;
+}
+
+static int device_configure(struct source *source, const struct settings *settings,
+			    struct appetite *appetite)
+{
+	struct device *device = device_of(source);
+
+	*appetite = (struct appetite){
+		.unit = device->piece,
+		.reserve_step = device->vmm ? RESERVE_STEP : SIZE_MAX / 2,
+		.reserve_threads = 1,
+	};
+	return 0;
+}
+
+static int device_supply(struct source *source, const struct config *config, struct supply *supply)
+{
+	struct device *device = device_of(source);
+	struct cuda_scope scope;
+	int err = cuda_enter(&scope, device->ctx);
+
+	if (err)
+		return err;
+	err = cuda_check(cuda.mem_info(&supply->available, &supply->total), "cuMemGetInfo");
+	cuda_leave(&scope);
+	if (!err)
+		snprintf(supply->limit, sizeof(supply->limit), "the %s of device %d",
+			 SIZE_TEXT(supply->total), device->ordinal);
+	return err;
+}
+
+static uintptr_t device_frontier(struct source *source, unsigned int generation)
+{
+	struct vmm *vmm = device_of(source)->vmm;
+
+	return vmm ? vmm_frontier(vmm) : 0;
+}
+
+static int malloc_grow(struct device *device, struct growth *growth)
+{
+	struct span *span = calloc(1, sizeof(*span));
+	uint64_t start = clock_ns();
+	struct cuda_scope scope;
+	CUdeviceptr addr = 0;
+	int err;
+
+	err = span ? cuda_enter(&scope, device->ctx) : error_no_memory();
+	if (!err) {
+		err = cuda_check(
+			METERED(&device->source.meter, cuda.mem_alloc(&addr, growth->size)),
+			"cuMemAlloc");
+		cuda_leave(&scope);
+	}
+	device->source.meter.fault_ns += clock_ns() - start;
+	if (err) {
+		free(span);
+		return err;
+	}
+	span->addr = addr;
+	span->size = growth->size;
+	growth->extent = (struct extent){ span, addr, growth->size };
+	return 0;
+}
+
+static int malloc_release(struct device *device, const struct extent *extent)
+{
+	struct cuda_scope scope;
+	int err = cuda_enter(&scope, device->ctx);
+
+	if (err)
+		return err;
+	err = cuda_check(METERED(&device->source.meter, cuda.mem_free(extent->addr)), "cuMemFree");
+	cuda_leave(&scope);
+	if (!err)
+		free(extent->span);
+	return err;
+}
+
+static int device_grow(struct source *source, struct growth *growth)
+{
+	struct device *device = device_of(source);
+	struct supply supply;
+
+	if (growth->size >= CHECK_FROM && !device_supply(source, &growth->config, &supply) &&
+	    growth->size > supply.available)
+		return error_set(ENOMEM, "%s more is wanted, and %s is free of %s",
+				 SIZE_TEXT(growth->size), SIZE_TEXT(supply.available),
+				 supply.limit);
+
+	growth->obtained = (struct obtained){
+		.backend = device->vmm ? PINNED_BACKEND_DEVICE_VMM : PINNED_BACKEND_DEVICE_MALLOC,
+		.page_size = device->piece,
+		.node = -1,
+		.registered = true,
+		.locked = true,
+	};
+	if (device->vmm)
+		return vmm_grow(device->vmm, growth->size, &growth->extent);
+	return malloc_grow(device, growth);
+}
+
+static int device_release(struct source *source, const struct extent *extent)
+{
+	struct device *device = device_of(source);
+
+	return device->vmm ? vmm_release(device->vmm, extent) : malloc_release(device, extent);
+}
+
+static int device_map(struct source *source, const struct extent *extents, size_t count,
+		      size_t size, uintptr_t *addr)
+{
+	return vmm_map(device_of(source)->vmm, extents, count, size, addr);
+}
+
+static int device_unmap(struct source *source, const struct extent *first, uintptr_t addr,
+			size_t size)
+{
+	return vmm_unmap(device_of(source)->vmm, addr, size);
+}
+
+/* Without virtual memory, access is between contexts, so the peer's must be kept alive. */
+static int malloc_grant(struct device *device, int peer)
+{
+	struct cuda_scope scope;
+	CUresult result;
+	CUcontext ctx;
+	int err = cuda_context_get(peer, &ctx);
+
+	if (err)
+		return err;
+	if (atomic_fetch_or(&device->retained_peers, 1ULL << peer) >> peer & 1)
+		cuda_context_put(peer);
+	err = cuda_enter(&scope, ctx);
+	if (err)
+		return err;
+	result = cuda.ctx_enable_peer(device->ctx, 0);
+	cuda_leave(&scope);
+	return (int)result == CUDA_PEER_ALREADY_ENABLED ?
+		       0 :
+		       cuda_check(result, "cuCtxEnablePeerAccess");
+}
+
+static int device_grant(struct source *source, int peer, const struct extent *extents, size_t count)
+{
+	struct device *device = device_of(source);
+	int possible = 0, err;
+
+	if (peer == device->ordinal)
+		return 0;
+	err = cuda_device_check(peer) ?:
+		      cuda_check(cuda.device_can_access(&possible, peer, device->ordinal),
+				 "cuDeviceCanAccessPeer");
+	if (err)
+		return err;
+	if (!possible)
+		return error_set(EOPNOTSUPP, "device %d cannot reach the memory of device %d", peer,
+				 device->ordinal);
+	return device->vmm ? vmm_grant(device->vmm, peer, extents, count) :
+			     malloc_grant(device, peer);
+}
+
+static void device_describe(struct source *source, struct pinned_stats *stats)
+{
+	stats->device = device_of(source)->ordinal;
+}
+
+static void device_destroy(struct source *source)
+{
+	struct device *device = device_of(source);
+
+	if (device->vmm)
+		vmm_destroy(device->vmm);
+	for (int peer = 0; peer < CUDA_MAX_DEVICES; peer++) {
+		if (device->retained_peers >> peer & 1)
+			cuda_context_put(peer);
+	}
+	if (device->ctx)
+		cuda_context_put(device->ordinal);
+	free(device);
+}
+
+static const struct source_ops device_ops = {
+	.context = device_context,
+	.configure = device_configure,
+	.supply = device_supply,
+	.frontier = device_frontier,
+	.grow = device_grow,
+	.release = device_release,
+	.map = device_map,
+	.unmap = device_unmap,
+	.grant = device_grant,
+	.describe = device_describe,
+	.destroy = device_destroy,
+};
+
+static bool device_has(const struct device *device, CUdevice_attribute attribute)
+{
+	int value = 0;
+
+	return !cuda.device_attribute(&value, attribute, device->ordinal) && value;
+}
+
+static int device_open_vmm(struct device *device)
+{
+	struct vmm_config config = {
+		.ctx = device->ctx,
+		.prop = { .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+			  .location = { CU_MEM_LOCATION_TYPE_DEVICE, device->ordinal } },
+		.divisible = true,
+		.meter = &device->source.meter,
+	};
+	size_t granularity = 0, total = 0;
+	int err;
+
+	/* So that NCCL and GPUDirect can register it, as they can memory from cudaMalloc(). */
+	config.prop.allocFlags.gpuDirectRDMACapable =
+		device_has(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+	err = cuda_check(cuda.mem_granularity(&granularity, &config.prop, CU_MEM_ALLOC_GRANULARITY_MINIMUM), "cuMemGetAllocationGranularity") ?:
+		      cuda_check(cuda.device_total(&total, device->ordinal), "cuDeviceTotalMem");
+	if (err)
+		return err;
+
+	/* The smallest pieces map slowest, but let nearly every free byte be remapped. */
+	device->piece = MAX(granularity, SOURCE_GRAIN);
+	config.piece = device->piece;
+	config.reservation = round_up(total * ADDRESSES_PER_BYTE, device->piece);
+	return vmm_create(&config, &device->vmm);
+}
+
+int pinned_device_pool_create(int ordinal, const struct pinned_device_opts *user_opts,
+			      struct pinned_pool **pool)
+{
+	struct pinned_device_opts opts;
+	struct settings settings;
+	struct device *device;
+	bool has_vmm;
+	int err;
+
+	if (!pool)
+		return error_null("the result pointer");
+	*pool = NULL;
+	err = sized_read(&opts, sizeof(opts), user_opts) ?: settings_load(&settings, opts.settings);
+	if (err)
+		return err;
+	if (settings.cuda == SETTING_CUDA_OFF)
+		return error_set(ENODEV, "a device pool needs CUDA, but the settings say cuda:off");
+
+	device = calloc(1, sizeof(*device));
+	if (!device)
+		return error_no_memory();
+	device->source.ops = &device_ops;
+	device->source.on_device = true;
+	device->ordinal = ordinal;
+	device->piece = SOURCE_GRAIN;
+
+	err = cuda_context_get(ordinal, &device->ctx);
+	has_vmm = !err && cuda.has_vmm &&
+		  device_has(device, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+	if (has_vmm)
+		err = device_open_vmm(device);
+	if (err) {
+		device_destroy(&device->source);
+		return err;
+	}
+
+	err = pool_create(&device->source, &settings, pool);
+	if (!err && !has_vmm) {
+		error_format("device %d has no virtual memory management", ordinal);
+		pool_fallback(
+			*pool, PINNED_FALLBACK_VMM, PINNED_LOG_WARNING,
+			"using cuMemAlloc, which fragments more; a newer driver or GPU avoids this");
+	}
+	return err;
+}

@@ -1,0 +1,292 @@
+// SPDX-License-Identifier: MIT
+/* Choosing where a region's pages come from, and judging what was obtained. */
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/size.h"
+#include "host/host.h"
+
+/* Registering this much stalls other threads for 3 to 8 ms. */
+#define RESERVE_STEP (128 * MIB)
+#define RESERVE_THREADS 3
+
+/* One growth's way through the backends. */
+struct attempt {
+	struct host *host;
+	const struct settings *settings;
+	struct growth *growth;
+	struct placement placement;
+	struct store *own;
+	struct region *region;
+	bool fatal; /* no other backend would fare better */
+};
+
+static bool kind_is_allowed(const struct settings *settings, enum store_kind kind)
+{
+	switch (settings->backend) {
+	case PINNED_BACKEND_NONE:
+		return kind == STORE_SHMEM || settings->huge != SETTING_OFF;
+	case PINNED_BACKEND_KMOD:
+		return kind == STORE_KMOD;
+	case PINNED_BACKEND_HUGETLB:
+		return kind == STORE_GIANT || kind == STORE_HUGETLB;
+	default:
+		return kind == STORE_SHMEM;
+	}
+}
+
+int backend_check(const struct settings *settings)
+{
+	int backend = settings->backend;
+	bool small = backend == PINNED_BACKEND_PAGES || backend == PINNED_BACKEND_DRIVER;
+
+	if (small && settings->huge == SETTING_REQUIRE)
+		return error_set(EINVAL, "backend:%s cannot promise what huge:require asks for",
+				 pinned_backend_name(backend));
+	if (!small && backend != PINNED_BACKEND_NONE && settings->huge == SETTING_OFF)
+		return error_set(EINVAL, "backend:%s gives huge pages, which huge:off forbids",
+				 pinned_backend_name(backend));
+	if (backend == PINNED_BACKEND_DRIVER && settings->cuda == SETTING_CUDA_OFF)
+		return error_set(EINVAL, "backend:driver needs CUDA, which cuda:off forbids");
+	return 0;
+}
+
+void backend_appetite(struct host *host, const struct settings *settings, struct appetite *appetite)
+{
+	*appetite = (struct appetite){ SOURCE_GRAIN, RESERVE_STEP, RESERVE_THREADS };
+	if (settings->backend == PINNED_BACKEND_DRIVER)
+		appetite->reserve_threads = 1;
+	if (!kind_is_allowed(settings, STORE_GIANT) || !limits_hugetlb_total(GIB))
+		return;
+	if (settings->backend == PINNED_BACKEND_HUGETLB && !limits_hugetlb_total(2 * MIB))
+		appetite->unit = GIB;
+	if (appetite->unit == GIB || limits_hugetlb(&host->cgroups, GIB, -1))
+		appetite->reserve_step = GIB;
+}
+
+/* Pages that were set aside in the module or for hugetlb. */
+static uint64_t set_aside(struct host *host, const struct settings *settings, int node)
+{
+	uint64_t bytes = 0;
+
+	if (kind_is_allowed(settings, STORE_KMOD) && kmod_available(node, &bytes))
+		bytes = 0;
+	if (kind_is_allowed(settings, STORE_HUGETLB))
+		bytes += limits_hugetlb(&host->cgroups, GIB, node) +
+			 limits_hugetlb(&host->cgroups, 2 * MIB, node);
+	return bytes;
+}
+
+int backend_supply(struct host *host, const struct settings *settings, struct supply *supply)
+{
+	struct placement placement = { .node = -1 };
+	struct headroom room;
+	uint64_t aside;
+	int err = 0;
+
+	if (settings->numa == SETTING_REQUIRE)
+		err = host_placement(host, settings, &placement);
+	else
+		topology_read(&placement.topology);
+	if (!err && settings->backend == PINNED_BACKEND_KMOD)
+		err = kmod_available(placement.node, &aside);
+	if (err)
+		return err;
+	budget_read(&(struct budget){ &host->cgroups, &placement.topology }, &room);
+	aside = set_aside(host, settings, placement.node);
+
+	if (!kind_is_allowed(settings, STORE_SHMEM)) {
+		supply->available = aside;
+		snprintf(supply->limit, sizeof(supply->limit), "%s",
+			 settings->backend == PINNED_BACKEND_KMOD ?
+				 "the module's reserve and quota" :
+				 "the free hugetlb pages and their cgroup limit");
+	} else {
+		supply->available = room.available + aside;
+		snprintf(supply->limit, sizeof(supply->limit), "%s%s", room.limit,
+			 aside ? " and the huge pages set aside" : "");
+	}
+	supply->total = MAX(room.total, supply->available);
+	return 0;
+}
+
+static int hugetlb_check(const struct attempt *attempt, enum store_kind kind, int node)
+{
+	size_t page = store_grain(kind), size = attempt->growth->size;
+	uint64_t available = limits_hugetlb(&attempt->host->cgroups, page, node);
+
+	if (size <= available)
+		return 0;
+	return error_set(
+		ENOMEM,
+		"%s is wanted and %s is available in hugetlb pages of %s%s; raise vm.nr_hugepages or the hugetlb cgroup's limit",
+		SIZE_TEXT(size), SIZE_TEXT(available), SIZE_TEXT(page),
+		node >= 0 && attempt->placement.has_choice ? " on the wanted node" : "");
+}
+
+static int attempt_judge_pages(const struct attempt *attempt, struct obtained *obtained)
+{
+	const struct settings *settings = attempt->settings;
+	const struct region *region = attempt->region;
+	size_t small = region->span.size - region->huge_bytes;
+
+	obtained->backend = region->huge_bytes ? PINNED_BACKEND_THP : PINNED_BACKEND_PAGES;
+	obtained->page_size = small ? (size_t)getpagesize() : SOURCE_GRAIN;
+	if (!small || settings->huge == SETTING_OFF || settings->backend == PINNED_BACKEND_PAGES)
+		return 0;
+
+	error_format("transparent huge pages could not be had (they need Linux 6.1, or "
+		     "transparent_hugepage/shmem_enabled set to advise, and unfragmented memory)");
+	if (settings->huge == SETTING_REQUIRE ||
+	    (settings->backend == PINNED_BACKEND_THP && !region->huge_bytes))
+		return -ENOMEM;
+	pool_fallback(
+		attempt->host->source.pool, PINNED_FALLBACK_HUGE, PINNED_LOG_WARNING,
+		"using small pages, which are slower to get; the module or hugetlb avoids this");
+	return 0;
+}
+
+static int attempt_judge_node(const struct attempt *attempt, struct obtained *obtained)
+{
+	const struct placement *placement = &attempt->placement;
+	const struct span *span = &attempt->region->span;
+
+	if (placement->has_choice)
+		obtained->node = placement_node((void *)span->addr, span->size, span->grain);
+	else
+		obtained->node = topology_nearest(&placement->topology, -1);
+	if (placement->node < 0 || obtained->node == placement->node)
+		return 0;
+
+	error_format("not all pages could be placed on node %d", placement->node);
+	if (attempt->settings->numa == SETTING_REQUIRE)
+		return error_set(ENOMEM,
+				 "%s, as numa:require demands; free or reserve memory there",
+				 pinned_last_error());
+	pool_fallback(attempt->host->source.pool, PINNED_FALLBACK_NUMA, PINNED_LOG_WARNING,
+		      "copies may be slower; free or reserve memory on that node");
+	return 0;
+}
+
+static int attempt_fill(struct attempt *attempt, enum store_kind kind, int node)
+{
+	bool want_huge = attempt->settings->huge != SETTING_OFF &&
+			 attempt->settings->backend != PINNED_BACKEND_PAGES;
+	struct obtained *obtained = &attempt->growth->obtained;
+	struct region *region = attempt->region;
+	int err = 0;
+
+	if (kind == STORE_GIANT || kind == STORE_HUGETLB)
+		err = hugetlb_check(attempt, kind, node);
+	if (err)
+		return err;
+
+	region->store = attempt->own ?: &attempt->host->stores[kind];
+	if (attempt->own) {
+		store_destroy(attempt->own);
+		store_init(attempt->own, kind);
+	}
+	err = region_fill(attempt->host, &attempt->placement, node, want_huge, attempt->growth,
+			  region);
+	attempt->fatal = err == -ECANCELED;
+	if (err)
+		return err;
+
+	obtained->backend = kind == STORE_KMOD ? PINNED_BACKEND_KMOD : PINNED_BACKEND_HUGETLB;
+	obtained->page_size = store_grain(kind);
+	if (kind == STORE_SHMEM)
+		err = attempt_judge_pages(attempt, obtained);
+	err = err ?: attempt_judge_node(attempt, obtained);
+	if (err)
+		region_empty(region);
+	return err;
+}
+
+static bool kind_is_worth_trying(const struct attempt *attempt, enum store_kind kind)
+{
+	bool giants;
+
+	if (!kind_is_allowed(attempt->settings, kind))
+		return false;
+	if (kind == STORE_KMOD || kind == STORE_SHMEM)
+		return true;
+	giants = attempt->growth->size % GIB == 0 && limits_hugetlb_total(GIB);
+	if (kind == STORE_GIANT)
+		return giants;
+	/* A forced backend must fail with a reason, if the larger pages have not given one. */
+	return limits_hugetlb_total(2 * MIB) ||
+	       (attempt->settings->backend == PINNED_BACKEND_HUGETLB && !giants);
+}
+
+/* Most hosts have no module, which is no reason to warn them. */
+static void attempt_report(const struct attempt *attempt, enum store_kind kind, int err)
+{
+	if (kind == STORE_SHMEM || attempt->fatal ||
+	    attempt->settings->backend != PINNED_BACKEND_NONE)
+		return;
+	pool_fallback(attempt->host->source.pool,
+		      kind == STORE_KMOD ? PINNED_FALLBACK_KMOD : PINNED_FALLBACK_HUGETLB,
+		      kind == STORE_KMOD && err == -ENOENT ? PINNED_LOG_INFO : PINNED_LOG_WARNING,
+		      "using the next backend");
+}
+
+/* Any backend on the wanted node goes before pages that were set aside on another. */
+static int attempt_run(struct attempt *attempt)
+{
+	const struct placement *placement = &attempt->placement;
+	char cause[ERROR_MAX];
+	int err = -ENOMEM;
+
+	for (enum store_kind kind = 0; kind < STORE_KINDS; kind++) {
+		if (!kind_is_worth_trying(attempt, kind))
+			continue;
+		err = attempt_fill(attempt, kind, placement->node);
+		if (!err || attempt->fatal)
+			return err;
+		attempt_report(attempt, kind, err);
+	}
+	if (!placement->has_choice || placement->node < 0 ||
+	    attempt->settings->numa == SETTING_REQUIRE)
+		return err;
+
+	snprintf(cause, sizeof(cause), "%s", pinned_last_error());
+	for (enum store_kind kind = 0; kind < STORE_SHMEM; kind++) {
+		int remote_err;
+
+		if (!kind_is_worth_trying(attempt, kind))
+			continue;
+		remote_err = attempt_fill(attempt, kind, -1);
+		if (!remote_err || attempt->fatal)
+			return remote_err;
+	}
+	if (attempt->settings->backend == PINNED_BACKEND_NONE)
+		error_format("%s", cause);
+	return err;
+}
+
+int backend_grow(struct host *host, struct growth *growth, struct store *own, struct region *region,
+		 bool *refused)
+{
+	const struct settings *settings = &growth->config.settings;
+	struct attempt attempt = {
+		.host = host,
+		.settings = settings,
+		.growth = growth,
+		.own = own,
+		.region = region,
+	};
+	int err = host_placement(host, settings, &attempt.placement) ?: attempt_run(&attempt);
+
+	*refused = false;
+	if (err)
+		return err;
+	err = region_pin(host, region, !growth->cancel, &growth->obtained);
+	if (!err)
+		return 0;
+	region_empty(region);
+	*refused = !cuda_exiting();
+	return error_set(-err, "the driver refused to register %s of %s memory: %s",
+			 SIZE_TEXT(growth->size), pinned_backend_name(growth->obtained.backend),
+			 pinned_last_error());
+}

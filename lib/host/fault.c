@@ -1,0 +1,213 @@
+// SPDX-License-Identifier: MIT
+#include "host/fault.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/size.h"
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
+
+#define HUGE_PAGE (2 * MIB)
+#define SMALL_PAGE (4 * KIB)
+#define CHUNK_MAX (8 * MIB)
+#define CHUNKS_WANTED 64
+/* Left for the rest of the process, and for the page tables of the kernel and the driver. */
+#define MARGIN (16 * MIB)
+#define MARGIN_SHARE 200
+/* Another process may be using up the same limit, so a long job looks again this often. */
+#define RECHECK_EVERY (128 * MIB)
+
+/* Ordinary memory that has passed the check but is not yet faulted. */
+static _Atomic size_t promised;
+static pthread_once_t promised_once = PTHREAD_ONCE_INIT;
+
+static void promised_forget(void)
+{
+	promised = 0;
+}
+
+static void promised_setup(void)
+{
+	pthread_atfork(NULL, NULL, promised_forget);
+}
+
+static void budget_less(const struct budget *budget, size_t others, struct headroom *room)
+{
+	limits_memory(budget->cgroups, budget->topology, room);
+	room->available = sub_or_zero(room->available, MARGIN + others);
+	room->available = round_down(room->available - room->available / MARGIN_SHARE, HUGE_PAGE);
+}
+
+void budget_read(const struct budget *budget, struct headroom *room)
+{
+	budget_less(budget, promised, room);
+}
+
+int budget_error(size_t size, const struct headroom *room)
+{
+	return error_set(ENOMEM, "%s is wanted and %s is available under %s", SIZE_TEXT(size),
+			 SIZE_TEXT(room->available), room->limit);
+}
+
+static bool fault_is_ordinary(const struct fault *fault)
+{
+	return fault->store && fault->store->kind == STORE_SHMEM;
+}
+
+static int file_allocate(const struct fault *fault, size_t at, size_t size)
+{
+	off_t offset = (off_t)(fault->offset + at);
+
+	return TEMP_FAILURE_RETRY(fallocate(fault->store->fd, 0, offset, (off_t)size)) ? errno : 0;
+}
+
+static int range_populate(const struct fault *fault, size_t at, size_t size)
+{
+	bool allocates = fault->store && fault->store->kind != STORE_KMOD;
+	int err;
+
+	if (!TEMP_FAILURE_RETRY(madvise(fault->addr + at, size, MADV_POPULATE_WRITE)))
+		return 0;
+	if (errno != EINVAL && errno != EPERM && errno != ENOSYS)
+		return errno;
+
+	/* Before Linux 5.14. Once the file has the pages, touching them cannot raise SIGBUS. */
+	err = allocates ? file_allocate(fault, at, size) : 0;
+	for (size_t i = 0; !err && i < size; i += SMALL_PAGE)
+		(void)*(volatile const char *)(fault->addr + at + i);
+	return err;
+}
+
+/*
+ * Shared memory gets huge pages by default only through MADV_COLLAPSE, which
+ * needs one small page in each to start from. Putting that in the file rather
+ * than the mapping spares the kernel a page table to take down again.
+ */
+static bool range_collapse(const struct fault *fault, size_t at, size_t size)
+{
+	for (size_t i = 0; i < size; i += HUGE_PAGE) {
+		if (file_allocate(fault, at + i, SMALL_PAGE))
+			return false;
+	}
+	return !madvise(fault->addr + at, size, MADV_COLLAPSE);
+}
+
+/* Where shmem_enabled allows huge pages, the first fault brings the last small page too. */
+static bool page_faults_huge(const struct fault *fault, size_t at)
+{
+	unsigned char resident = 0;
+
+	return !range_populate(fault, at, SMALL_PAGE) &&
+	       !mincore(fault->addr + at + HUGE_PAGE - SMALL_PAGE, SMALL_PAGE, &resident) &&
+	       (resident & 1);
+}
+
+static size_t range_make_huge(const struct fault *fault, size_t at, size_t size)
+{
+	/* With a length of 0, only the advice itself is checked. */
+	bool can_collapse = !madvise(fault->addr, 0, MADV_COLLAPSE);
+	size_t huge = 0;
+
+	if (can_collapse && range_collapse(fault, at, size))
+		return size;
+	for (size_t i = at; i < at + size; i += HUGE_PAGE) {
+		if ((can_collapse && range_collapse(fault, i, HUGE_PAGE)) ||
+		    page_faults_huge(fault, i))
+			huge += HUGE_PAGE;
+	}
+	return huge;
+}
+
+static int fault_recheck(const struct fault *fault)
+{
+	struct headroom room;
+
+	limits_memory(fault->budget->cgroups, fault->budget->topology, &room);
+	return room.available < sub_or_zero(fault->promised, RECHECK_EVERY / 2) + MARGIN / 2 ?
+		       ENOMEM :
+		       0;
+}
+
+static void fault_chunk(struct job *job, size_t step)
+{
+	struct fault *fault = container_of(job, struct fault, job);
+	size_t at = step * fault->chunk, size = MIN(fault->chunk, fault->size - at);
+	bool ordinary = fault_is_ordinary(fault);
+	int err = fault->cancel && *fault->cancel ? ECANCELED : 0;
+
+	if (fault->failure)
+		return;
+	if (!err && ordinary && at && at % RECHECK_EVERY == 0)
+		err = fault_recheck(fault);
+	if (!err && ordinary && fault->want_huge)
+		fault->huge_bytes += range_make_huge(fault, at, size);
+	if (!err)
+		err = range_populate(fault, at, size);
+
+	if (err) {
+		fault->failure = err;
+	} else if (ordinary) {
+		fault->promised -= size;
+		promised -= size;
+	}
+}
+
+int fault_begin(struct fault *fault)
+{
+	struct headroom room;
+
+	fault->chunk = fault->store ? store_grain(fault->store->kind) : CHUNK_MAX;
+	while (fault->chunk < CHUNK_MAX && fault->chunk * CHUNKS_WANTED < fault->size)
+		fault->chunk *= 2;
+	fault->job = (struct job){
+		.run = fault_chunk,
+		.steps = howmany(fault->size, fault->chunk),
+		.urgent = !fault->cancel,
+	};
+	if (!fault_is_ordinary(fault)) {
+		fault->huge_bytes = fault->size;
+		return 0;
+	}
+
+	pthread_once(&promised_once, promised_setup);
+	budget_less(fault->budget, atomic_fetch_add(&promised, fault->size), &room);
+	if (fault->size > room.available) {
+		promised -= fault->size;
+		return budget_error(fault->size, &room);
+	}
+	fault->promised = fault->size;
+
+	/* Elsewhere, huge pages are not 2 MiB. */
+	fault->want_huge &= (size_t)getpagesize() == SMALL_PAGE;
+	madvise(fault->addr, fault->size, fault->want_huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+	return 0;
+}
+
+int fault_end(struct fault *fault)
+{
+	promised -= fault->promised;
+	switch (fault->failure) {
+	case 0:
+		return 0;
+	case ECANCELED:
+		return error_set(ECANCELED, "the reserve was stopped");
+	case EFAULT:
+	case ENOSPC:
+	case ENOMEM:
+		return error_set(
+			ENOMEM,
+			"memory ran out while %s was being faulted; something else took it, or a cgroup limits it",
+			SIZE_TEXT(fault->size));
+	default:
+		errno = fault->failure;
+		return error_errno("faulting pages");
+	}
+}

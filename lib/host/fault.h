@@ -1,0 +1,41 @@
+/* SPDX-License-Identifier: MIT */
+/* Making a mapping resident, in parallel, in huge pages where it can be, and never by SIGBUS. */
+#ifndef PINNED_HOST_FAULT_H
+#define PINNED_HOST_FAULT_H
+
+#include <stdatomic.h>
+
+#include "base/workers.h"
+#include "host/store.h"
+#include "sys/limits.h"
+
+/* What ordinary memory is measured against. */
+struct budget {
+	const struct cgroups *cgroups;
+	const struct topology *topology;
+};
+
+struct fault {
+	char *addr;
+	size_t size;
+	const struct store *store; /* NULL if the pages exist, and only need mapping */
+	uint64_t offset;
+	bool want_huge;
+	const struct budget *budget;
+	const atomic_bool *cancel;
+
+	struct job job;
+	size_t chunk;
+	_Atomic size_t promised, huge_bytes;
+	atomic_int failure;
+};
+
+/* Ordinary memory that may be faulted now, less a margin and what other threads are faulting. */
+void budget_read(const struct budget *budget, struct headroom *room);
+int budget_error(size_t size, const struct headroom *room);
+
+/* Checks the budget and sets up @fault->job, which the caller has run and then ends. */
+int fault_begin(struct fault *fault);
+int fault_end(struct fault *fault);
+
+#endif

@@ -1,0 +1,337 @@
+// SPDX-License-Identifier: MIT
+/* A host pool's GPU and node, and the operations through which the pool reaches the host. */
+#include "host/host.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "sys/vmm.h"
+
+static int device_choose(const struct host *host)
+{
+	if (host->device_setting >= 0)
+		return host->device_setting;
+	if (host->device_hint >= 0 && cuda_current_device() < 0)
+		return host->device_hint;
+	return cuda_likely_device();
+}
+
+/* Loads the driver, but creates no context. *@device is -1 if the pool does without CUDA. */
+static int host_device(struct host *host, int *device)
+{
+	int mode, err;
+
+	pthread_mutex_lock(&host->lock);
+	mode = host->cuda_mode;
+	pthread_mutex_unlock(&host->lock);
+
+	*device = -1;
+	if (mode == SETTING_CUDA_OFF)
+		return 0;
+	err = cuda_load();
+	if (err && mode == SETTING_CUDA_REQUIRE)
+		return error_set(-err, "%s, and the settings say cuda:require",
+				 pinned_last_error());
+	if (err) {
+		if (!cuda_exiting())
+			pool_fallback(
+				host->source.pool, PINNED_FALLBACK_CUDA, PINNED_LOG_WARNING,
+				"the memory is not registered with CUDA; set cuda:off if that is expected");
+		return 0;
+	}
+
+	pthread_mutex_lock(&host->lock);
+	if (host->device < 0)
+		host->device = device_choose(host);
+	*device = host->device;
+	pthread_mutex_unlock(&host->lock);
+	return 0;
+}
+
+/* Threads that race here each retain the same context, and all but one let go again. */
+static int host_decide(struct host *host)
+{
+	CUcontext ctx = NULL;
+	int device, err = host_device(host, &device);
+	bool lost;
+
+	if (!err && device >= 0)
+		err = cuda_context_get(device, &ctx);
+	if (err)
+		return err;
+
+	pthread_mutex_lock(&host->lock);
+	lost = atomic_load(&host->decided);
+	if (!lost)
+		host->ctx = ctx;
+	atomic_store(&host->decided, true);
+	pthread_mutex_unlock(&host->lock);
+	if (lost && ctx)
+		cuda_context_put(device);
+	return 0;
+}
+
+int host_context(struct host *host, CUcontext *ctx)
+{
+	int err = atomic_load(&host->decided) ? 0 : host_decide(host);
+
+	*ctx = err || cuda_exiting() ? NULL : host->ctx;
+	return err;
+}
+
+/* The GPU's node, or the nearest that has memory. Without either, where the first caller runs. */
+static int host_auto_node(struct host *host, const struct topology *topology, int *node)
+{
+	struct topology machine = *topology;
+	int device, err = host_device(host, &device);
+
+	if (err)
+		return err;
+	*node = device < 0 ? -1 : cuda_device_node(device);
+	if (*node >= 0) {
+		machine.allowed_nodes = machine.nodes;
+		*node = topology_nearest(&machine, *node);
+		return 0;
+	}
+
+	*node = topology_nearest(topology, -1);
+	pthread_mutex_lock(&host->lock);
+	if (host->auto_node < 0)
+		host->auto_node = *node;
+	*node = host->auto_node;
+	pthread_mutex_unlock(&host->lock);
+	return 0;
+}
+
+int host_placement(struct host *host, const struct settings *settings, struct placement *placement)
+{
+	struct topology *topology = &placement->topology;
+	int node = settings->node, err;
+
+	topology_read(topology);
+	placement->has_choice = CPU_COUNT(&topology->nodes) > 1;
+	placement->node = -1;
+	/* With one node, faulting need not wait to learn where the GPU is. */
+	if (settings->numa == SETTING_OFF || !placement->has_choice)
+		return 0;
+	err = node < 0 ? host_auto_node(host, topology, &node) : 0;
+	if (err)
+		return err;
+
+	placement->node = topology_nearest(topology, node);
+	if (placement->node == node)
+		return 0;
+	error_format("node %d is outside this process's cpuset", node);
+	if (settings->numa == SETTING_REQUIRE)
+		return error_set(EINVAL, "%s, and the settings say numa:require",
+				 pinned_last_error());
+	pool_fallback(host->source.pool, PINNED_FALLBACK_NUMA, PINNED_LOG_WARNING,
+		      "using the nearest allowed node; add that one to cpuset.mems");
+	return 0;
+}
+
+static int host_op_context(struct source *source, CUcontext *ctx)
+{
+	return host_context(host_of(source), ctx);
+}
+
+static int node_check(const struct settings *settings)
+{
+	struct topology topology;
+
+	if (settings->node < 0)
+		return 0;
+	if (settings->numa == SETTING_OFF)
+		return error_set(EINVAL, "node:%d asks for a placement that numa:off forbids",
+				 settings->node);
+	topology_read(&topology);
+	if (!CPU_ISSET(settings->node, &topology.nodes))
+		return error_set(EINVAL,
+				 "node cannot be %d: this machine has no memory on such a node",
+				 settings->node);
+	return 0;
+}
+
+static int cuda_settings_apply(struct host *host, const struct settings *settings)
+{
+	int err = 0;
+
+	if (settings->cuda == SETTING_CUDA_REQUIRE && cuda_device_check(MAX(settings->device, 0)))
+		return error_set(ENODEV, "%s, and the settings say cuda:require",
+				 pinned_last_error());
+
+	pthread_mutex_lock(&host->lock);
+	if ((atomic_load(&host->decided) || host->device >= 0) &&
+	    (settings->cuda != host->cuda_mode || settings->device != host->device_setting)) {
+		err = error_set(EBUSY, "cuda and device cannot change once the pool has been used");
+	} else {
+		host->cuda_mode = settings->cuda;
+		host->device_setting = settings->device;
+	}
+	pthread_mutex_unlock(&host->lock);
+	return err;
+}
+
+static int host_configure(struct source *source, const struct settings *settings,
+			  struct appetite *appetite)
+{
+	struct host *host = host_of(source);
+
+	backend_appetite(host, settings, appetite);
+	return backend_check(settings)	    ?:
+		       node_check(settings) ?:
+					      cuda_settings_apply(host, settings);
+}
+
+/* A reserve asks this on its caller's thread, the only one that knows which GPU is meant. */
+static int host_supply(struct source *source, const struct config *config, struct supply *supply)
+{
+	struct host *host = host_of(source);
+
+	if (!atomic_load(&host->decided) && config->settings.cuda != SETTING_CUDA_OFF &&
+	    cuda_present() && !cuda_load()) {
+		int device = cuda_current_device();
+
+		pthread_mutex_lock(&host->lock);
+		host->device_hint = device < 0 ? host->device_hint : device;
+		pthread_mutex_unlock(&host->lock);
+	}
+	return backend_supply(host, &config->settings, supply);
+}
+
+static uintptr_t host_frontier(struct source *source, unsigned int generation)
+{
+	return driver_frontier(host_of(source), generation);
+}
+
+static int host_grow(struct source *source, struct growth *growth)
+{
+	const struct settings *settings = &growth->config.settings;
+	struct host *host = host_of(source);
+	struct region *region;
+	bool refused;
+	int err;
+
+	if (settings->backend == PINNED_BACKEND_DRIVER)
+		return driver_grow(host, growth, false);
+
+	region = malloc(sizeof(*region));
+	if (!region)
+		return error_no_memory();
+	err = backend_grow(host, growth, NULL, region, &refused);
+	if (!err) {
+		growth->extent = (struct extent){ &region->span, region->span.addr, growth->size };
+		return 0;
+	}
+	free(region);
+
+	if (!refused || settings->backend != PINNED_BACKEND_NONE ||
+	    settings->huge == SETTING_REQUIRE || !cuda.has_vmm)
+		return err;
+	pool_fallback(
+		source->pool, PINNED_FALLBACK_REGISTER, PINNED_LOG_WARNING,
+		"using the slower driver backend for such blocks; a newer kernel or driver may lift the limit");
+	return driver_grow(host, growth, true);
+}
+
+static int host_release(struct source *source, const struct extent *extent)
+{
+	struct region *region = container_of(extent->span, struct region, span);
+	struct host *host = host_of(source);
+	int err;
+
+	if (extent->span->from_vmm)
+		return driver_release(host, extent);
+	err = region_unpin(host, region);
+	if (err)
+		return err;
+	region_empty(region);
+	free(region);
+	return 0;
+}
+
+/* A change of backend retires the cache, so one view never mixes regions and driver memory. */
+static int host_map(struct source *source, const struct extent *extents, size_t count, size_t size,
+		    uintptr_t *addr)
+{
+	if (extents->span->from_vmm)
+		return vmm_map(vmm_of(extents->span), extents, count, size, addr);
+	return regions_map(host_of(source), extents, count, size, addr);
+}
+
+static int host_unmap(struct source *source, const struct extent *first, uintptr_t addr,
+		      size_t size)
+{
+	if (first->span->from_vmm)
+		return vmm_unmap(vmm_of(first->span), addr, size);
+	return regions_unmap(host_of(source), addr, size);
+}
+
+static void host_describe(struct source *source, struct pinned_stats *stats)
+{
+	struct host *host = host_of(source);
+
+	stats->huge_bytes = host->huge_bytes;
+	stats->threads = workers_count(&host->workers);
+	pthread_mutex_lock(&host->lock);
+	stats->device = host->device;
+	pthread_mutex_unlock(&host->lock);
+}
+
+static void host_destroy(struct source *source)
+{
+	struct host *host = host_of(source);
+
+	workers_destroy(&host->workers);
+	drivers_destroy(host);
+	for (enum store_kind kind = 0; kind < STORE_KINDS; kind++)
+		store_destroy(&host->stores[kind]);
+	if (host->ctx)
+		cuda_context_put(host->device);
+	pthread_mutex_destroy(&host->lock);
+	free(host);
+}
+
+static const struct source_ops host_ops = {
+	.context = host_op_context,
+	.configure = host_configure,
+	.supply = host_supply,
+	.frontier = host_frontier,
+	.grow = host_grow,
+	.release = host_release,
+	.map = host_map,
+	.unmap = host_unmap,
+	.describe = host_describe,
+	.destroy = host_destroy,
+};
+
+int pinned_host_pool_create(const struct pinned_host_opts *user_opts, struct pinned_pool **pool)
+{
+	struct pinned_host_opts opts;
+	struct settings settings;
+	struct host *host;
+	int err;
+
+	if (!pool)
+		return error_null("the result pointer");
+	*pool = NULL;
+	err = sized_read(&opts, sizeof(opts), user_opts) ?: settings_load(&settings, opts.settings);
+	if (err)
+		return err;
+
+	host = calloc(1, sizeof(*host));
+	if (!host)
+		return error_no_memory();
+	host->source.ops = &host_ops;
+	host->source.slow_release = true;
+	for (enum store_kind kind = 0; kind < STORE_KINDS; kind++)
+		store_init(&host->stores[kind], kind);
+	workers_init(&host->workers);
+	cgroups_find(&host->cgroups);
+	pthread_mutex_init(&host->lock, NULL);
+	host->device_hint = -1;
+	host->device = -1;
+	host->auto_node = -1;
+	list_init(&host->drivers);
+	return pool_create(&host->source, &settings, pool);
+}

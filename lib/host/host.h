@@ -1,0 +1,93 @@
+/* SPDX-License-Identifier: MIT */
+/* The host as a pool's source. No function here expects a lock to be held. */
+#ifndef PINNED_HOST_HOST_H
+#define PINNED_HOST_HOST_H
+
+#include "host/fault.h"
+#include "pool/source.h"
+
+struct host {
+	struct source source;
+	struct store stores[STORE_KINDS];
+	struct workers workers;
+	struct cgroups cgroups;
+	_Atomic size_t huge_bytes;
+
+	pthread_mutex_t lock; /* for what follows */
+	int cuda_mode, device_setting;
+	int device_hint; /* of a caller whose reserve will start CUDA on another thread */
+	int device; /* -1 until chosen */
+	int auto_node; /* -1 until chosen */
+	CUcontext ctx; /* set once, before decided */
+	atomic_bool decided; /* whether to use CUDA */
+	struct list drivers;
+};
+
+/* Where one growth should put its pages. */
+struct placement {
+	struct topology topology;
+	int node; /* -1 for anywhere */
+	bool has_choice; /* the machine has several nodes */
+};
+
+/* One mapping of one range of a store, with one registration. */
+struct region {
+	struct span span;
+	struct store *store;
+	struct heap_range *claim;
+	size_t huge_bytes;
+	bool registered;
+};
+
+static inline struct host *host_of(struct source *source)
+{
+	return container_of(source, struct host, source);
+}
+
+/* host.c */
+
+/* Starts CUDA if that has not been tried. *@ctx is NULL if the pool does without. */
+int host_context(struct host *host, CUcontext *ctx);
+
+int host_placement(struct host *host, const struct settings *settings, struct placement *placement);
+
+/* backend.c */
+
+/*
+ * Makes a region from the best backend that can serve. With @own, that is set up
+ * as a store for this region alone. *@refused tells of a failed registration.
+ */
+int backend_grow(struct host *host, struct growth *growth, struct store *own, struct region *region,
+		 bool *refused);
+
+int backend_supply(struct host *host, const struct settings *settings, struct supply *supply);
+int backend_check(const struct settings *settings);
+void backend_appetite(struct host *host, const struct settings *settings,
+		      struct appetite *appetite);
+
+/* region.c */
+
+/* Maps and faults @region->store's pages on @node, or any. It starts CUDA meanwhile. */
+int region_fill(struct host *host, const struct placement *placement, int node, bool want_huge,
+		struct growth *growth, struct region *region);
+
+/* Registers the region, or else tries to lock it. */
+int region_pin(struct host *host, struct region *region, bool urgent, struct obtained *obtained);
+int region_unpin(struct host *host, struct region *region);
+
+/* Unmaps a region that is not registered, and gives its pages back. */
+void region_empty(struct region *region);
+
+int regions_map(struct host *host, const struct extent *extents, size_t count, size_t size,
+		uintptr_t *addr);
+int regions_unmap(struct host *host, uintptr_t addr, size_t size);
+
+/* driver.c: the backend whose memory the driver makes */
+
+/* A @lone block has addresses of its own, and is never remapped next to regions. */
+int driver_grow(struct host *host, struct growth *growth, bool lone);
+int driver_release(struct host *host, const struct extent *extent);
+uintptr_t driver_frontier(struct host *host, unsigned int generation);
+void drivers_destroy(struct host *host);
+
+#endif

@@ -1,0 +1,194 @@
+// SPDX-License-Identifier: MIT
+/* Regions: from a range of a store to registered memory, and second mappings of them. */
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include "base/error.h"
+#include "base/size.h"
+#include "host/host.h"
+#include "host/mapping.h"
+
+/* Zeroing is bound by memory well before this. */
+#define AUTO_THREADS_MAX 32
+
+static void workers_prepare(struct host *host, const struct settings *settings,
+			    const struct placement *placement)
+{
+	unsigned int threads = (unsigned int)settings->threads;
+	cpu_set_t cpus;
+
+	topology_cpus(&placement->topology, placement->node, &cpus);
+	if (settings->threads == SETTING_AUTO) {
+		unsigned int count = (unsigned int)CPU_COUNT(&cpus);
+		unsigned int quota = limits_cpus(&host->cgroups);
+
+		threads = MIN(MIN(count ?: AUTO_THREADS_MAX, quota), AUTO_THREADS_MAX);
+	}
+	workers_configure(&host->workers, threads, &cpus);
+}
+
+static void fault_submit(struct host *host, struct fault *fault)
+{
+	if (workers_submit(&host->workers, &fault->job))
+		pool_fallback(host->source.pool, PINNED_FALLBACK_THREADS, PINNED_LOG_WARNING,
+			      "faulting with fewer threads; raise `ulimit -u` or pids.max");
+}
+
+/* Returns the error of starting CUDA, which overlaps the faulting, or else of the faulting. */
+static int fault_run(struct host *host, struct fault *fault)
+{
+	uint64_t start = clock_ns(), starting;
+	CUcontext ctx;
+	int err = fault_begin(fault);
+
+	if (err)
+		return err;
+	fault_submit(host, fault);
+	starting = clock_ns();
+	err = host_context(host, &ctx);
+	if (err)
+		fault->failure = ECANCELED;
+	start += clock_ns() - starting;
+	workers_wait(&host->workers, &fault->job);
+	host->source.meter.fault_ns += clock_ns() - start;
+
+	if (err)
+		fault->failure = 0;
+	return fault_end(fault) ?: err;
+}
+
+/* Without a binding, the workers' own node still gets the pages that they touch first. */
+static void region_bind(struct host *host, const struct region *region, int node)
+{
+	if (placement_bind((void *)region->span.addr, region->span.size, node))
+		pool_fallback(
+			host->source.pool, PINNED_FALLBACK_NUMA, PINNED_LOG_WARNING,
+			"pages go where the workers run; allow mbind (CAP_SYS_NICE in Docker) or set numa:off");
+}
+
+int region_fill(struct host *host, const struct placement *placement, int node, bool want_huge,
+		struct growth *growth, struct region *region)
+{
+	struct budget budget = { &host->cgroups, &placement->topology };
+	struct store *store = region->store;
+	struct fault fault = {
+		.size = growth->size,
+		.store = store,
+		.want_huge = want_huge,
+		.budget = &budget,
+		.cancel = growth->cancel,
+	};
+	int err;
+
+	*region = (struct region){
+		.span = { .size = growth->size,
+			  .grain = store_grain(store->kind),
+			  .generation = growth->config.generation },
+		.store = store,
+	};
+	err = store_claim(store, growth->size, node, &region->claim);
+	if (err)
+		return err;
+	fault.offset = region->claim->addr;
+
+	err = mapping_reserve(growth->size, region->span.grain, &fault.addr);
+	region->span.addr = (uintptr_t)fault.addr;
+	err = err ?: mapping_place(fault.addr, growth->size, store, fault.offset);
+	if (!err) {
+		if (placement->has_choice && placement->node >= 0 && store->kind != STORE_KMOD)
+			region_bind(host, region, placement->node);
+		workers_prepare(host, &growth->config.settings, placement);
+		err = fault_run(host, &fault);
+	}
+	region->huge_bytes = fault.huge_bytes;
+	if (err)
+		region_empty(region);
+	return err;
+}
+
+void region_empty(struct region *region)
+{
+	if (region->span.addr)
+		munmap((void *)region->span.addr, region->span.size);
+	store_release(region->store, region->claim);
+}
+
+static bool region_lock(struct host *host, const struct region *region)
+{
+	struct rlimit limit = { 0 };
+
+	/* Only ordinary pages can be swapped out. */
+	if (region->store->kind != STORE_SHMEM ||
+	    !mlock((void *)region->span.addr, region->span.size))
+		return true;
+	getrlimit(RLIMIT_MEMLOCK, &limit);
+	error_errno("mlock");
+	if (limit.rlim_cur != RLIM_INFINITY)
+		error_format("%s, with RLIMIT_MEMLOCK at %s", pinned_last_error(),
+			     SIZE_TEXT(limit.rlim_cur));
+	pool_fallback(host->source.pool, PINNED_FALLBACK_LOCK, PINNED_LOG_WARNING,
+		      "the memory could be swapped out; raise `ulimit -l`");
+	return false;
+}
+
+int region_pin(struct host *host, struct region *region, bool urgent, struct obtained *obtained)
+{
+	CUcontext ctx;
+	int err = host_context(host, &ctx);
+
+	if (!err && ctx)
+		err = mapping_register(ctx, (void *)region->span.addr, region->span.size, urgent,
+				       &host->source.meter);
+	if (err)
+		return err;
+	region->registered = ctx;
+	obtained->registered = ctx;
+	obtained->locked = ctx || region_lock(host, region);
+	host->huge_bytes += region->huge_bytes;
+	return 0;
+}
+
+int region_unpin(struct host *host, struct region *region)
+{
+	int err = 0;
+
+	if (region->registered)
+		err = mapping_unregister(host->ctx, (void *)region->span.addr, &host->source.meter);
+	if (!err)
+		host->huge_bytes -= region->huge_bytes;
+	return err;
+}
+
+int regions_map(struct host *host, const struct extent *extents, size_t count, size_t size,
+		uintptr_t *addr)
+{
+	struct fault fault = { .size = size };
+	size_t done = 0;
+	int err;
+
+	err = mapping_reserve(size, extents[0].span->grain, &fault.addr);
+	if (err)
+		return err;
+	for (size_t i = 0; i < count && !err; done += extents[i++].size) {
+		const struct region *region = container_of(extents[i].span, struct region, span);
+
+		err = mapping_place(fault.addr + done, extents[i].size, region->store,
+				    region->claim->addr + (extents[i].addr - region->span.addr));
+	}
+	err = err ?: fault_run(host, &fault);
+	if (!err && host->ctx)
+		err = mapping_register(host->ctx, fault.addr, size, true, &host->source.meter);
+	if (err)
+		munmap(fault.addr, size);
+	*addr = (uintptr_t)fault.addr;
+	return err;
+}
+
+int regions_unmap(struct host *host, uintptr_t addr, size_t size)
+{
+	int err = host->ctx ? mapping_unregister(host->ctx, (void *)addr, &host->source.meter) : 0;
+
+	if (!err)
+		munmap((void *)addr, size);
+	return err;
+}

@@ -1,0 +1,49 @@
+/* SPDX-License-Identifier: MIT */
+/* A store: one sparse file whose ranges back any number of regions. */
+#ifndef PINNED_HOST_STORE_H
+#define PINNED_HOST_STORE_H
+
+#include "base/heap.h"
+
+/* In order of preference. */
+enum store_kind {
+	STORE_KMOD,
+	STORE_GIANT, /* hugetlb, 1 GiB */
+	STORE_HUGETLB, /* hugetlb, 2 MiB */
+	STORE_SHMEM,
+	STORE_KINDS,
+};
+
+struct store {
+	enum store_kind kind;
+	pthread_mutex_t lock;
+	int fd; /* -1 until first used */
+	uint64_t size;
+	struct heap offsets;
+	struct heap_bin unused;
+};
+
+static inline size_t store_grain(enum store_kind kind)
+{
+	return kind == STORE_GIANT ? GIB : 2 * MIB;
+}
+
+void store_init(struct store *store, enum store_kind kind);
+void store_destroy(struct store *store);
+
+/* Finds @size bytes of the file. Only the module fills them at once, from @node (or any if -1). */
+int store_claim(struct store *store, size_t size, int node, struct heap_range **claim);
+
+/* Punches the pages out, since forked children may still map them. */
+void store_release(struct store *store, struct heap_range *claim);
+
+/* Fixes the file's size for good. */
+int store_seal(struct store *store);
+
+/* Takes on a duplicate of a sealed file from elsewhere, and learns its kind and size. */
+int store_import(struct store *store, int fd);
+
+/* What the module would lease on @node. -ENOENT if it is not loaded. */
+int kmod_available(int node, uint64_t *bytes);
+
+#endif

@@ -1,0 +1,197 @@
+// SPDX-License-Identifier: MIT
+/*
+ * Growing ahead of need. A few threads each add one step at a time, so that one
+ * step's pages are faulted while another's are registered.
+ */
+#include <stdio.h>
+#include <string.h>
+
+#include "base/size.h"
+#include "pool/pool.h"
+
+static size_t reserve_shortfall(const struct pinned_pool *pool, size_t target)
+{
+	return sub_or_zero(target, pool->reserved - pool->retired.bytes);
+}
+
+size_t reserve_remaining(const struct pinned_pool *pool)
+{
+	return pool->reserve.running ? reserve_shortfall(pool, pool->reserve.target) : 0;
+}
+
+static void reserve_fail(struct pinned_pool *pool, int err)
+{
+	struct reserve *reserve = &pool->reserve;
+	char warning[ERROR_MAX + 64];
+
+	if (reserve->err || atomic_load(&reserve->cancel) || cuda_exiting())
+		return;
+	reserve->err = err;
+	snprintf(reserve->message, sizeof(reserve->message), "%s", pinned_last_error());
+	if (!reserve->background)
+		return;
+	snprintf(warning, sizeof(warning), "the background reserve stopped: %s", reserve->message);
+	pool_unlock(pool);
+	log_message(PINNED_LOG_WARNING, warning);
+	pool_lock(pool);
+}
+
+/* The caller has counted itself in reserve->running. */
+static void reserve_work(struct pinned_pool *pool)
+{
+	struct reserve *reserve = &pool->reserve;
+	size_t left;
+
+	while (!reserve->err && !atomic_load(&reserve->cancel) && !cuda_exiting() &&
+	       (left = reserve_shortfall(pool, reserve->target))) {
+		int err;
+
+		/* Growth in flight will do, unless it fails. */
+		if (left <= pool->growing) {
+			pool_await(pool);
+			continue;
+		}
+		err = pool_grow(pool, MIN(left - pool->growing, pool->appetite.reserve_step), 0,
+				&reserve->cancel);
+		if (err)
+			reserve_fail(pool, err);
+	}
+	reserve->running--;
+	pthread_cond_broadcast(&pool->changed);
+}
+
+static void *reserve_thread(void *arg)
+{
+	struct pinned_pool *pool = arg;
+
+	pool_lock(pool);
+	reserve_work(pool);
+	pool_unlock(pool);
+	return NULL;
+}
+
+/* Threads that have counted themselves out need the lock no more, so joining them is quick. */
+static void reserve_join(struct pinned_pool *pool)
+{
+	struct reserve *reserve = &pool->reserve;
+	pthread_t threads[RESERVE_THREADS_MAX];
+
+	while (reserve->running || reserve->started) {
+		unsigned int count = reserve->started;
+
+		if (reserve->running) {
+			pool_await(pool);
+			continue;
+		}
+		memcpy(threads, reserve->threads, sizeof(threads));
+		reserve->started = 0;
+		pool_unlock(pool);
+		while (count)
+			pthread_join(threads[--count], NULL);
+		pool_lock(pool);
+	}
+}
+
+void reserve_stop(struct pinned_pool *pool)
+{
+	atomic_store(&pool->reserve.cancel, true);
+	pthread_cond_broadcast(&pool->changed);
+	reserve_join(pool);
+}
+
+static int reserve_start(struct pinned_pool *pool, size_t size, bool background)
+{
+	size_t steps = howmany(reserve_shortfall(pool, size), pool->appetite.reserve_step);
+	size_t threads = MIN(steps, pool->appetite.reserve_threads);
+	struct reserve *reserve = &pool->reserve;
+	int err = 0;
+
+	reserve->target = size;
+	reserve->background = background;
+	reserve->err = 0;
+	atomic_store(&reserve->cancel, false);
+
+	while (!err && reserve->started + !background < threads) {
+		err = thread_start(&reserve->threads[reserve->started], "pinned-reserve",
+				   reserve_thread, pool);
+		reserve->started += !err;
+		reserve->running += !err;
+	}
+	return background && !reserve->started ? err : 0;
+}
+
+/* Refuses what cannot be had before any of it is faulted. */
+static int reserve_check(struct pinned_pool *pool, size_t size)
+{
+	struct supply supply;
+	int err;
+
+	/* Memory of an earlier generation would only stand in the way. */
+	if (pool->retired.bytes)
+		pool_release(pool, pool->reserved - pool->retired.bytes);
+	err = pool_supply(pool, &supply);
+	if (!err && reserve_shortfall(pool, size) > supply.available + pool->growing)
+		err = error_set(
+			ENOMEM,
+			"cannot reserve %s: the pool holds %s, and %s more is available under %s",
+			SIZE_TEXT(size), SIZE_TEXT(pool->reserved), SIZE_TEXT(supply.available),
+			supply.limit);
+	return err;
+}
+
+static int reserve_run(struct pinned_pool *pool, size_t size, bool background)
+{
+	struct reserve *reserve = &pool->reserve;
+	size_t before = pool->reserved;
+	char message[ERROR_MAX];
+	bool joined;
+	int err;
+
+	if (!reserve_shortfall(pool, size))
+		return 0;
+	err = reserve_check(pool, size);
+	if (err)
+		return err;
+
+	joined = reserve->running && !reserve->err && !atomic_load(&reserve->cancel);
+	if (joined) {
+		reserve->target = MAX(reserve->target, size);
+	} else {
+		reserve_join(pool);
+		err = reserve_start(pool, size, background);
+	}
+	if (background)
+		return err;
+
+	reserve->running++;
+	reserve_work(pool);
+	reserve_join(pool);
+	if (!reserve_shortfall(pool, size))
+		return 0;
+	if (!reserve->err)
+		return error_set(ECANCELED, "the reserve was stopped by a trim or by exit");
+
+	err = reserve->err;
+	memcpy(message, reserve->message, sizeof(message));
+	if (!joined)
+		pool_release(pool, before);
+	return error_set(-err, "cannot reserve %s: %s", SIZE_TEXT(size), message);
+}
+
+int pinned_reserve(struct pinned_pool *pool, size_t size, unsigned int flags)
+{
+	int err = pool_check(pool);
+
+	if (err)
+		return err;
+	if (flags & ~PINNED_BACKGROUND)
+		return error_set(EINVAL, "unknown reserve flags %#x", flags & ~PINNED_BACKGROUND);
+	if (size >= BLOCK_SIZE_MAX)
+		return error_set(ENOMEM, "cannot reserve %s: the limit is %s", SIZE_TEXT(size),
+				 SIZE_TEXT(BLOCK_SIZE_MAX));
+
+	pool_lock(pool);
+	err = reserve_run(pool, round_up(size, pool->appetite.unit), flags & PINNED_BACKGROUND);
+	pool_unlock(pool);
+	return err;
+}

@@ -1,0 +1,148 @@
+// SPDX-License-Identifier: MIT
+/* Block descriptors, and the hash table through which a free finds one without a lock. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "pool/block.h"
+
+#define SLAB_BLOCKS 64
+#define TABLE_BITS_MIN 10
+
+struct block_slab {
+	struct block blocks[SLAB_BLOCKS];
+	struct block_slab *next;
+};
+
+static struct block_table *table_create(unsigned int bits)
+{
+	struct block_table *table = calloc(1, sizeof(*table) + (sizeof(table->chains[0]) << bits));
+
+	if (table)
+		table->bits = bits;
+	return table;
+}
+
+static void table_link(struct block_table *table, struct block *block)
+{
+	_Atomic(struct block *) *head = &table->chains[hash_bits(block_addr(block), table->bits)];
+
+	atomic_store_explicit(&block->chain, atomic_load_explicit(head, memory_order_relaxed),
+			      memory_order_release);
+	atomic_store_explicit(head, block, memory_order_release);
+}
+
+/* If there is no memory for it, the chains just get longer. */
+static void table_grow(struct pinned_pool *pool, struct block_table *old)
+{
+	struct block_table *table = table_create(old->bits + 2);
+
+	if (!table)
+		return;
+	for (size_t i = 0; i < (size_t)1 << old->bits; i++) {
+		struct block *block = atomic_load(&old->chains[i]), *next;
+
+		for (; block; block = next) {
+			next = atomic_load(&block->chain);
+			table_link(table, block);
+		}
+	}
+	table->outgrown = old;
+	atomic_store(&pool->table, table);
+}
+
+int blocks_init(struct pinned_pool *pool)
+{
+	struct block_table *table = table_create(TABLE_BITS_MIN);
+
+	atomic_init(&pool->table, table);
+	return table ? 0 : error_no_memory();
+}
+
+void blocks_destroy(struct pinned_pool *pool)
+{
+	struct block_table *table = atomic_load(&pool->table), *outgrown;
+
+	for (; table; table = outgrown) {
+		outgrown = table->outgrown;
+		free(table);
+	}
+	while (pool->block_slabs) {
+		struct block_slab *slab = pool->block_slabs;
+
+		pool->block_slabs = slab->next;
+		for (size_t i = 0; i < SLAB_BLOCKS; i++)
+			free(slab->blocks[i].uses);
+		free(slab);
+	}
+}
+
+struct block *block_create(struct pinned_pool *pool)
+{
+	struct block *block;
+
+	if (!pool->spare_blocks) {
+		struct block_slab *slab = aligned_alloc(CACHE_LINE, sizeof(*slab));
+
+		if (!slab) {
+			(void)error_no_memory();
+			return NULL;
+		}
+		memset(slab, 0, sizeof(*slab));
+		slab->next = pool->block_slabs;
+		pool->block_slabs = slab;
+		for (size_t i = 0; i + 1 < SLAB_BLOCKS; i++)
+			slab->blocks[i].next = &slab->blocks[i + 1];
+		pool->spare_blocks = slab->blocks;
+	}
+	block = pool->spare_blocks;
+	pool->spare_blocks = block->next;
+	return block;
+}
+
+void block_insert(struct pinned_pool *pool, struct block *block, uintptr_t addr)
+{
+	struct block_table *table = atomic_load_explicit(&pool->table, memory_order_relaxed);
+
+	atomic_store_explicit(&block->tag, addr, memory_order_relaxed);
+	table_link(table, block);
+	if (++pool->block_count >> (table->bits - 1))
+		table_grow(pool, table);
+}
+
+static void block_unlink(struct pinned_pool *pool, struct block *block)
+{
+	struct block_table *table = atomic_load_explicit(&pool->table, memory_order_relaxed);
+	_Atomic(struct block *) *link = &table->chains[hash_bits(block_addr(block), table->bits)];
+	struct block *at;
+
+	while ((at = atomic_load_explicit(link, memory_order_relaxed)) != block)
+		link = &at->chain;
+	atomic_store_explicit(link, atomic_load_explicit(&block->chain, memory_order_relaxed),
+			      memory_order_release);
+	atomic_store_explicit(&block->tag, 0, memory_order_relaxed);
+	pool->block_count--;
+}
+
+void block_destroy(struct pinned_pool *pool, struct block *block)
+{
+	if (block_addr(block))
+		block_unlink(pool, block);
+	while (block->use_count)
+		lane_put(block->uses[--block->use_count].lane);
+	lane_put(block->lane);
+	block->lane = NULL;
+	block->range = NULL;
+	block->view = NULL;
+	block->next = pool->spare_blocks;
+	pool->spare_blocks = block;
+}
+
+void blocks_stamp(struct pinned_pool *pool)
+{
+	for (struct block_slab *slab = pool->block_slabs; slab; slab = slab->next) {
+		for (size_t i = 0; i < SLAB_BLOCKS; i++) {
+			if (block_state(&slab->blocks[i]) != BLOCK_IDLE)
+				block_stamp(&slab->blocks[i]);
+		}
+	}
+}
