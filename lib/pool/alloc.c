@@ -42,6 +42,7 @@ static inline __attribute__((always_inline)) bool alloc_cached(struct pinned_poo
 		return false;
 	}
 	block->requested = size;
+	block->epoch = cache->epoch;
 	owner_add(&cache->allocs, 1);
 	peak = tally_passes(&cache->net.requested, &cache->record.requested, size);
 	peak |= tally_passes(&cache->net.allocated, &cache->record.allocated, block->size);

@@ -28,7 +28,7 @@ struct block {
 	size_t size, requested;
 	uint64_t stream_id; /* of the stream that it was allocated on, or 0 */
 	CUstream handle; /* only ever compared */
-	unsigned int generation;
+	unsigned int generation, epoch;
 
 	struct pinned_private *arena;
 	struct heap_range *range; /* NULL if it lies in a view */

@@ -34,6 +34,15 @@ static void cache_drain(struct cache *cache)
 		cache->small_bytes = 0;
 }
 
+void cache_begin_epoch(struct cache *cache)
+{
+	cache->epoch++;
+	if (cache->small_bytes)
+		cache_drain(cache);
+	else
+		cache_drain_large(cache);
+}
+
 void cache_make_room(struct cache *cache, const struct block *block)
 {
 	unsigned int ways;

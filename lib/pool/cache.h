@@ -35,6 +35,7 @@ struct cache {
 	_Atomic uint64_t allocs, frees;
 	size_t small_bytes; /* too high if somebody else has drained the cache */
 	unsigned int victim;
+	unsigned int epoch; /* see cache_begin_epoch() */
 	struct cache_slot slots[CACHE_SMALL_SLOTS + CACHE_LARGE_SLOTS];
 
 	struct usage folded;
@@ -145,6 +146,13 @@ struct cache *cache_attach(struct pinned_pool *pool);
 
 /* Empties the slot that @block would go to, or the whole cache if it is over its size. */
 void cache_make_room(struct cache *cache, const struct block *block);
+
+/*
+ * A large device block is going back to the heap. Blocks that were allocated
+ * before that no longer enter the cache: reusing them wherever they happen to lie
+ * would scatter later blocks, and a job that repeats would keep needing new views.
+ */
+void cache_begin_epoch(struct cache *cache);
 
 void cache_drain_large(struct cache *cache);
 void caches_drain(struct pinned_pool *pool);

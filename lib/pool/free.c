@@ -13,8 +13,11 @@ static __attribute__((noinline)) void cache_overflow(struct cache *cache, struct
 	struct pinned_pool *pool = cache->pool;
 
 	pool_lock(pool);
-	cache_make_room(cache, block);
-	if (!cache_put(cache, block))
+	if (pool->on_device && block->size > CACHE_SMALL_MAX)
+		cache_begin_epoch(cache);
+	else if (block->epoch == cache->epoch)
+		cache_make_room(cache, block);
+	if (block->epoch != cache->epoch || !cache_put(cache, block))
 		block_retire(pool, block);
 	pool_unlock(pool);
 }
@@ -36,7 +39,7 @@ static inline __attribute__((always_inline)) int free_cached(struct cache *cache
 	owner_add(&cache->frees, 1);
 	owner_add(&cache->net.requested, -(int64_t)block->requested);
 	owner_add(&cache->net.allocated, -(int64_t)block->size);
-	if (unlikely(!cache_put(cache, block)))
+	if (unlikely(block->epoch != cache->epoch || !cache_put(cache, block)))
 		cache_overflow(cache, block);
 	return 0;
 }

@@ -139,7 +139,7 @@ static size_t request_allowance(const struct request *request)
 	size_t high = pool->high_water;
 
 	if (pool->on_device)
-		return high + high / 28;
+		return high + high / 21;
 	/* A host view costs a registration, which stalls the process, so small blocks avoid it. */
 	return request->block->size < LARGE_BLOCK ? high + high / 4 + LARGE_BLOCK : high;
 }
@@ -314,6 +314,7 @@ int request_run(struct pinned_pool *pool, struct pinned_private *arena, size_t s
 		err = request_serve(&request, cache);
 	}
 	if (!err) {
+		block->epoch = cache ? cache->epoch : 0;
 		*ptr = request_finish(&request);
 		if (request.general_lane)
 			lane_tend(pool, request.general_lane, stream);
