@@ -31,7 +31,7 @@ $(TEST_SUPPORT): $(patsubst %.c,$(BUILD)/%.o,$(wildcard tests/support/*.c))
 	$(AR) rcs $@ $^
 
 $(BUILD)/tests/%: $(BUILD)/tests/%.o $(TEST_SUPPORT) $(LIB_SHARED) | fake-cuda
-	$(LINK) -o $@ $(filter %.o,$^) $(filter %.a,$^) $(LINK_SHARED) $(TEST_LDLIBS) -lcmocka -ldl
+	$(LINK) -o $@ $(filter %.o,$^) $(filter %.a,$^) $(LINK_SHARED) $(TEST_LDLIBS) -lcmocka -lnuma -ldl
 
 test: setup
 	@$(RUN_TESTS) suites '' lint test-lib test-python $(TEST_SUITES) test-kmod test-packaging

@@ -54,8 +54,8 @@ static void bad_frees_harm_nothing(void **state)
 		gpu_fill(live, sizes[i], i);
 		assert_ok(pinned_free(pool, freed));
 		for (size_t j = 0; j < ARRAY_SIZE(bad); j++) {
-			assert_error(pinned_free(pool, bad[j]), EINVAL, "block");
-			assert_error(pinned_free_async(pool, bad[j], stream), EINVAL, "block");
+			assert_error(pinned_free(pool, bad[j]), EINVAL, "0x");
+			assert_error(pinned_free_async(pool, bad[j], stream), EINVAL, "0x");
 		}
 		assert_cmp(stats_of(pool).requested_bytes, ==, sizes[i]);
 

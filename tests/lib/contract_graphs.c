@@ -136,7 +136,7 @@ static void a_private_pool_keeps_its_blocks_until_released(void **state)
 	assert_eventually(pool_drains());
 }
 
-static void captures_share_a_private_pools_memory(void **state)
+static void captures_share_a_private_pools_device_memory(void **state)
 {
 	void *in = gpu_buffer(SIZE), *out = gpu_buffer(SIZE), *blocks[2];
 	CUstream stream = stream_new();
@@ -154,7 +154,8 @@ static void captures_share_a_private_pools_memory(void **state)
 		assert_ok(pinned_private_unroute(priv, stream));
 		graphs[i] = capture_end(stream);
 	}
-	assert_ptr_equal(blocks[0], blocks[1]);
+	/* The CPU may fill a host block before any replay, so each graph keeps its own. */
+	assert_cmp(blocks[0] == blocks[1], ==, pool_device != PINNED_HOST);
 
 	assert_ok(pinned_private_release(priv));
 	pool_cap(pool, SIZE);
@@ -176,7 +177,7 @@ void graphs_run(const char *group)
 		contract_test(a_block_made_and_freed_in_a_capture_belongs_to_the_graph),
 		contract_test(no_call_spoils_an_announced_capture),
 		contract_test(a_private_pool_keeps_its_blocks_until_released),
-		contract_test(captures_share_a_private_pools_memory),
+		contract_test(captures_share_a_private_pools_device_memory),
 	};
 
 	GROUP_RUN(group, tests);

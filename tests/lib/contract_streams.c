@@ -182,6 +182,16 @@ static void memory_idle_on_one_stream_serves_the_others(void **state)
 	assert_cmp(stats_of(pool).reserved_bytes, ==, 0);
 }
 
+static void one_trim_releases_what_two_finished_streams_used(void **state)
+{
+	CUstream first = stream_new(), second = stream_new();
+
+	assert_ok(pinned_free_async(pool, block_new_on(pool, LARGE, first), second));
+	assert_cuda(cuCtxSynchronize());
+	assert_ok(pinned_trim(pool, 0));
+	assert_cmp(stats_of(pool).reserved_bytes, ==, 0);
+}
+
 static void a_full_pool_waits_for_pending_blocks(void **state)
 {
 	struct flight flight;
@@ -234,6 +244,7 @@ void streams_run(const char *group)
 		contract_test(only_device_memory_returns_to_its_stream_at_once),
 		contract_test(pending_bytes_show_until_the_stream_is_done),
 		contract_test(memory_idle_on_one_stream_serves_the_others),
+		contract_test(one_trim_releases_what_two_finished_streams_used),
 		contract_test(a_full_pool_waits_for_pending_blocks),
 		contract_test(destroy_waits_for_work_on_live_and_freed_blocks),
 	};

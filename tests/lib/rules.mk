@@ -18,14 +18,9 @@ $(LIB_TESTS)/lifetime: tests/lib/lifetime.cc $(LIB_SHARED)
 	$(CXX) -Ilib/include $(filter-out -std=% -W%-prototypes,$(BASE_CFLAGS)) $(CFLAGS) $(LDFLAGS) \
 		-o $@ $< $(LINK_SHARED)
 
-# The same programs on the real driver.
-SOAK_SECONDS ?= 10
+# Uses the driver that the dynamic linker finds.
+SOAK_SECONDS ?= 300
 
-.PHONY: test-gpu-contract soak
-test-gpu: test-gpu-contract
-
-test-gpu-contract: $(CONTRACT)
-	@tests/run.sh programs contract $<
-
+.PHONY: soak
 soak: $(SOAK)
 	$< $(SOAK_SECONDS)

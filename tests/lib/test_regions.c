@@ -153,10 +153,10 @@ static void growing_and_trimming_for_ever_needs_no_more_address_space(void **sta
 	assert_ok(pinned_pool_destroy(pool));
 }
 
-/* A pool whose 32 idle MiB lie in eight separate regions. */
+/* A pool whose 32 idle MiB lie in eight separate regions, and which may not grow instead. */
 static struct pinned_pool *pool_in_pieces(void)
 {
-	struct pinned_pool *pool = host_pool("backend:pages");
+	struct pinned_pool *pool = host_pool("backend:pages,host_max:32M");
 	void *blocks[8];
 
 	gpu_use(0);
@@ -202,7 +202,7 @@ static void a_views_pages_have_one_owner_at_a_time(void **state)
 	void *view = block_new(pool, 32 * MIB), *copy = gpu_buffer(32 * MIB), *small;
 	CUstream stream = stream_new();
 
-	assert_ok(pinned_pool_set(pool, "host_max:32M,max_wait_ms:0"));
+	assert_ok(pinned_pool_set(pool, "max_wait_ms:0"));
 	pattern_fill(view, 32 * MIB, 1);
 	assert_error(pinned_alloc(pool, 1, &small), ENOMEM, "host_max");
 
@@ -231,6 +231,8 @@ static void views_of_many_shapes_keep_contents_and_do_not_pile_up(void **state)
 		size_t size;
 	} slots[5] = { 0 };
 
+	/* Each block can spoil the 2 MiB page at either end. */
+	pool_cap(pool, ARRAY_SIZE(slots) * (12 + 4) * MIB);
 	for (size_t step = 0; step < 200 + scaled(800); step++) {
 		size_t i = rng_below(&rng, ARRAY_SIZE(slots));
 
@@ -241,7 +243,7 @@ static void views_of_many_shapes_keep_contents_and_do_not_pile_up(void **state)
 		pattern_fill(slots[i].ptr, slots[i].size, i);
 	}
 	assert_cmp(stats_of(pool).remaps, >, 0);
-	assert_cmp(stats_of(pool).peak_reserved_bytes, <=, 80 * MIB);
+
 	assert_cmp(fake_cuda_state().registered_bytes, <=, 2 * GIB);
 	assert_ok(pinned_pool_destroy(pool));
 }

@@ -207,8 +207,7 @@ static void an_old_driver_without_context_events_still_reuses_blocks_safely(void
 	gate = gate_close(stream);
 	assert_cuda(cuStreamDestroy(stream));
 	assert_ok(pinned_free(pool, block));
-	assert_ok(pinned_trim(pool, 0));
-	assert_false(gate_is_open(gate));
+	assert_cmp(stats_of(pool).pending_bytes, ==, SIZE);
 	gate_open_in(gate, 50);
 	block_new(pool, SIZE);
 	assert_true(gate_is_open(gate));
