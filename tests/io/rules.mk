@@ -1,0 +1,25 @@
+# SPDX-License-Identifier: MIT
+
+IO_GPU_TESTS := $(patsubst %,$(BUILD)/tests/io/test_%,ranges order shared)
+IO_TESTS := $(IO_GPU_TESTS) $(patsubst %,$(BUILD)/tests/io/test_%,paths errors)
+IO_NO_URING := $(BUILD)/tests/io/pinned-no-uring
+
+TEST_PROGRAMS += $(IO_TESTS)
+PLAIN_PROGRAMS += tests/io/test_tools.sh
+TEST_HELPERS += $(if $(SANITIZE),,$(CLI) $(EXAMPLES) $(LOADBENCH) $(IO_NO_URING))
+
+$(IO_TESTS): $(BUILD)/tests/io/fixture.o $(BUILD)/tests/io/faults.o
+$(IO_TESTS): TEST_LDLIBS += $(WITH_FAKE) -lnuma
+
+# The command as a machine without liburing builds it.
+$(BUILD)/tests/io/no-uring.o: lib/io/ring.c
+	@mkdir -p $(@D)
+	$(COMPILE) -DPINNED_NO_LIBURING -MMD -MP -c $< -o $@
+
+$(IO_NO_URING): $(BUILD)/tests/io/no-uring.o $(CLI_SOURCES:%.c=$(BUILD)/%.o) $(LIB_INTERNAL)
+	$(LINK) -o $@ $^ $(filter-out -luring,$(LIB_LDLIBS)) -lm
+
+.PHONY: test-gpu-io
+test-gpu: test-gpu-io
+test-gpu-io: $(IO_GPU_TESTS)
+	@BUILD=$(BUILD) tests/run.sh programs gpu $^
