@@ -84,17 +84,28 @@ static int block_alloc(struct pinned_pool *pool, size_t size, void **block)
 	return pinned_alloc(pool, size + IO_ALIGN, block);
 }
 
-/* Drops the lock to allocate. */
-static int staging_add_locked(struct io_engine *engine)
+/* Running into the cap would wait for streams and call the program's out-of-memory handler. */
+static bool cap_has_room(struct pinned_pool *pool, size_t size, size_t budget)
+{
+	struct pinned_stats stats = { .size = sizeof(stats) };
+
+	return budget == SIZE_MAX || pinned_pool_stats(pool, &stats) ||
+	       (stats.allocated_bytes + stats.pending_bytes + size) / CAP_SHARE <= budget;
+}
+
+/* Drops the lock to allocate. Only the first buffer is worth a struggle. */
+static int staging_add_locked(struct io_engine *engine, size_t budget)
 {
 	struct io_staging *staging = &engine->staging;
 	struct io_buffer *buffer = staging->buffers;
 	size_t size = staging->size;
+	bool first = !staging->count;
+	int err = -ENOMEM;
 	void *block;
-	int err;
 
 	io_unlock(engine);
-	err = block_alloc(engine->pool, size, &block);
+	if (first || cap_has_room(engine->pool, size, budget))
+		err = block_alloc(engine->pool, size, &block);
 	io_lock(engine);
 	if (err)
 		return err;
@@ -136,7 +147,7 @@ static int staging_grow_locked(struct io_engine *engine, size_t budget)
 	staging->limit = MIN(MAX(budget / staging->size, 1), IO_MAX_BUFFERS);
 	staging->growing = true;
 	while (!err && staging->count < staging_goal(engine)) {
-		err = staging_add_locked(engine);
+		err = staging_add_locked(engine, budget);
 		if (err == -ENOMEM && !staging->count && staging->size > MIN_BUFFER_SIZE) {
 			staging->size /= 2;
 			err = 0;
