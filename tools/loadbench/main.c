@@ -294,7 +294,7 @@ static void bench_open(struct bench *bench, const char *folder)
 int main(int argc, char **argv)
 {
 	struct pinned_stats stats = { .size = sizeof(stats) };
-	static struct bench bench = { .size = 4 * GIB };
+	struct bench bench = { .size = 4 * GIB };
 	struct pinned_io_range whole;
 	const char *no_cufile;
 
