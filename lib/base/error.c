@@ -74,6 +74,20 @@ int error_errno(const char *what)
 	return error_set(code, "%s failed: %s", what, strerror_r(code, buffer, sizeof(buffer)));
 }
 
+void error_save(struct error_saved *saved)
+{
+	saved->text[0] = '\0';
+	if (error_text)
+		memcpy(saved->text, error_text, strlen(error_text) + 1);
+}
+
+int error_restore_if_ok(const struct error_saved *saved, int err)
+{
+	if (!err && error_text)
+		memcpy(error_text, saved->text, strlen(saved->text) + 1);
+	return err;
+}
+
 const char *pinned_last_error(void)
 {
 	if (error_text)

@@ -23,6 +23,21 @@ void error_format(const char *format, ...) __attribute__((format(printf, 1, 2)))
 /* Sets "@what failed: <errno's text>" and returns -errno. */
 int error_errno(const char *what);
 
+struct error_saved {
+	char text[ERROR_MAX];
+};
+
+void error_save(struct error_saved *saved);
+int error_restore_if_ok(const struct error_saved *saved, int err);
+
+/* Yields @call's result. If that is 0, the failures that it got over leave no trace. */
+#define ERROR_IF_FAILED(call)                       \
+	({                                          \
+		struct error_saved saved_;          \
+		error_save(&saved_);                \
+		error_restore_if_ok(&saved_, call); \
+	})
+
 /* Runs the user's callback, so no lock may be held. By default a warning is printed once. */
 void log_message(enum pinned_log_level level, const char *message);
 

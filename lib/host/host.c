@@ -73,7 +73,7 @@ static int host_decide(struct host *host)
 
 int host_context(struct host *host, CUcontext *ctx)
 {
-	int err = atomic_load(&host->decided) ? 0 : host_decide(host);
+	int err = atomic_load(&host->decided) ? 0 : ERROR_IF_FAILED(host_decide(host));
 
 	*ctx = err || cuda_exiting() ? NULL : host->ctx;
 	return err;

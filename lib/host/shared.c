@@ -120,7 +120,7 @@ int pinned_shared_create(struct pinned_pool *pool, size_t size, struct pinned_sh
 		err = error_null("the pool");
 	}
 	if (!err) {
-		err = shared_make(shared, &growth);
+		err = ERROR_IF_FAILED(shared_make(shared, &growth));
 		if (err)
 			pool_uncharge(pool, growth.size);
 	}
@@ -192,7 +192,7 @@ int pinned_shared_import(struct pinned_pool *pool, int fd, struct pinned_shared 
 		return err;
 	err = store_import(&shared->store, fd);
 	if (!err)
-		err = pool ? shared_join(pool, shared) : shared_map(shared);
+		err = pool ? ERROR_IF_FAILED(shared_join(pool, shared)) : shared_map(shared);
 	if (err)
 		shared_free(shared);
 	else

@@ -88,7 +88,9 @@ static __attribute__((noinline)) int alloc_slow(struct pinned_pool *pool, size_t
 	err = pool_check(pool);
 	if (err || !size)
 		return err;
-	err = alloc_on(pool, size, call, ptr);
+	err = ERROR_IF_FAILED(alloc_on(pool, size, call, ptr));
+	if (err == -ENOMEM)
+		pool->failures++;
 	if (atomic_load(&pool->trace.on) && (!err || err == -ENOMEM))
 		trace_write(&pool->trace, err ? "allocate failure" : "allocate", *ptr, size,
 			    call->handle);

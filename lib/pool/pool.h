@@ -105,7 +105,8 @@ struct pinned_pool {
 
 	struct usage live, peak;
 	size_t pending, peak_pending, peak_reserved;
-	uint64_t allocs, frees, failures, remaps;
+	uint64_t allocs, frees, remaps;
+	_Atomic uint64_t failures;
 	struct obtained obtained;
 	char *fallbacks[FALLBACKS];
 	unsigned int fallback_mask;

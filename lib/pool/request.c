@@ -10,6 +10,7 @@
 #define LARGE_BLOCK (64 * MIB)
 /* A smaller one may bring this much with it, where growth cannot extend what is there. */
 #define GROW_AHEAD_MAX (32 * MIB)
+#define SMALL_VIEWS_MAX 32
 /* Memory behind streams that we cannot reach, from which a context fence is worth its risk. */
 #define STRANDED_MAX (64 * MIB)
 /* A fence on an idle stream passes within this, and any growth takes longer. */
@@ -138,10 +139,14 @@ static size_t request_allowance(const struct request *request)
 	const struct pinned_pool *pool = request->pool;
 	size_t high = pool->high_water;
 
+	/* Just under 5%: the more slack there is, the fewer views are needed. */
 	if (pool->on_device)
 		return high + high / 21;
-	/* A host view costs a registration, which stalls the process, so small blocks avoid it. */
-	return request->block->size < LARGE_BLOCK ? high + high / 4 + LARGE_BLOCK : high;
+	/* Every host view is a registration that stays, so churn of small blocks gets some slack.
+	 */
+	if (request->block->size < LARGE_BLOCK && pool->remaps >= SMALL_VIEWS_MAX)
+		return high + high / 4 + LARGE_BLOCK;
+	return high;
 }
 
 /* These return -EAGAIN if another thread has taken the memory that they counted on. */
@@ -262,7 +267,7 @@ static void *request_finish(struct request *request)
 	struct block *block = request->block;
 	uintptr_t addr = block->view ? block->view->addr : block->range->addr;
 	const struct span *span = block->view ? block->view->extents[0].span : block->range->span;
-	bool tracked = block->arena->id || block->use_count || block->view || stream->capture ||
+	bool tracked = block->arena->id || block->use_count || stream->capture ||
 		       stream->handle == CU_STREAM_PER_THREAD;
 
 	if (block->range)
@@ -322,7 +327,6 @@ int request_run(struct pinned_pool *pool, struct pinned_private *arena, size_t s
 		arena_put(block->arena);
 		block_destroy(pool, block);
 	}
-	pool->failures += err == -ENOMEM;
 	lane_put(request.lane);
 	lane_put(request.general_lane);
 	pool_unlock(pool);

@@ -191,7 +191,8 @@ int pinned_reserve(struct pinned_pool *pool, size_t size, unsigned int flags)
 				 SIZE_TEXT(BLOCK_SIZE_MAX));
 
 	pool_lock(pool);
-	err = reserve_run(pool, round_up(size, pool->appetite.unit), flags & PINNED_BACKGROUND);
+	err = ERROR_IF_FAILED(
+		reserve_run(pool, round_up(size, pool->appetite.unit), flags & PINNED_BACKGROUND));
 	pool_unlock(pool);
 	return err;
 }

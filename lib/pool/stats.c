@@ -86,7 +86,7 @@ int pinned_pool_memory(struct pinned_pool *pool, size_t *free_bytes, size_t *tot
 	if (err)
 		return err;
 	pool_lock(pool);
-	err = pool_supply(pool, &supply);
+	err = ERROR_IF_FAILED(pool_supply(pool, &supply));
 	pool_unlock(pool);
 	if (!err && free_bytes)
 		*free_bytes = supply.available;

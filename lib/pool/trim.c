@@ -170,30 +170,35 @@ static void pool_settle(struct pinned_pool *pool)
 	arenas_surrender(pool);
 }
 
+static int pool_trim(struct pinned_pool *pool, size_t keep)
+{
+	int err;
+
+	reserve_stop(pool);
+	if (pool->reserved <= keep)
+		return 0;
+	pool_extension_trim(pool);
+	pool_settle(pool);
+	err = pool_release(pool, keep);
+	pool->high_water = 0;
+
+	/* A region goes whole or not at all, so get back what was to be kept of it. */
+	keep = round_down(keep, pool->appetite.unit);
+	if (!err && pool->reserved < keep)
+		pool_grow(pool, keep - pool->reserved, 0, NULL);
+	return err;
+}
+
 int pinned_trim(struct pinned_pool *pool, size_t keep)
 {
-	size_t before;
-	int err = 0;
+	int err;
 
 	if (!pool)
 		return error_null("the pool");
 	if (pool->inherited || cuda_exiting())
 		return 0;
-
 	pool_lock(pool);
-	reserve_stop(pool);
-	before = pool->reserved;
-	if (before > keep) {
-		pool_extension_trim(pool);
-		pool_settle(pool);
-		err = pool_release(pool, keep);
-		pool->high_water = 0;
-
-		/* A region goes whole or not at all, so get back what was to be kept of it. */
-		keep = round_down(keep, pool->appetite.unit);
-		if (!err && pool->reserved < keep)
-			pool_grow(pool, keep - pool->reserved, 0, NULL);
-	}
+	err = ERROR_IF_FAILED(pool_trim(pool, keep));
 	pool_unlock(pool);
 	return err;
 }
