@@ -1,0 +1,98 @@
+# SPDX-License-Identifier: MIT
+"""Builds the C library and the command with make, and puts them in the wheel."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+# Optional libraries, by name: header, soname and notice. They travel as shared objects, which
+# leaves users free to replace them, as the LGPL asks.
+OPTIONAL = {
+    "numa": ("numaif.h", "libnuma.so.1", "LGPL-2.1-only; https://github.com/numactl/numactl"),
+    "uring": ("liburing.h", "liburing.so.2", "MIT; https://github.com/axboe/liburing"),
+}
+LICENCE_FILES = {
+    "numa": [
+        "/usr/share/doc/libnuma1/copyright",
+        "/usr/share/common-licenses/LGPL-2.1",
+        "/usr/share/licenses/numactl-libs/LICENSE.LGPL2.1",
+    ],
+    "uring": ["/usr/share/doc/liburing2/copyright", "/usr/share/licenses/liburing/LICENSE"],
+}
+
+
+def compiler_run(*arguments: str, source: str = "") -> subprocess.CompletedProcess[str]:
+    command = shlex.split(os.environ.get("CC", "cc"))
+    for flags in ("CPPFLAGS", "CFLAGS", "LDFLAGS"):
+        command += shlex.split(os.environ.get(flags, ""))
+    return subprocess.run([*command, *arguments], input=source, capture_output=True, text=True)
+
+
+def header_exists(header: str) -> bool:
+    return not compiler_run("-E", "-x", "c", "-", source=f"#include <{header}>\n").returncode
+
+
+def library_bundle(name: str, native: Path) -> None:
+    _, soname, notice = OPTIONAL[name]
+    found = Path(compiler_run(f"-print-file-name={soname}").stdout.strip())
+    if not found.is_file():
+        return
+    shutil.copy(found, native / "lib" / soname)
+    texts = [Path(path).read_text() for path in LICENCE_FILES[name] if os.path.exists(path)]
+    (native / "lib" / f"lib{name}.LICENSE").write_text("\n\n".join([f"{soname}: {notice}", *texts]))
+
+
+def native_build(root: Path, native: Path) -> None:
+    for tool in ("make", shlex.split(os.environ.get("CC", "cc"))[0]):
+        if not shutil.which(tool):
+            raise RuntimeError(f"building pinned needs a C compiler and make: {tool} was not found")
+    present = [name for name, (header, _, _) in OPTIONAL.items() if header_exists(header)]
+    # A make that started this build must not pass on its BUILD or its job server.
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("MAKE")}
+    environment.pop("SANITIZE", None)
+    with tempfile.TemporaryDirectory() as build:
+        command = [
+            "make",
+            "-s",
+            f"-j{len(os.sched_getaffinity(0))}",
+            f"BUILD={build}",
+            f"CFLAGS={os.environ.get('CFLAGS', '-O2')}",
+            f"LDFLAGS={os.environ.get('LDFLAGS', '')} -Wl,-rpath,'$$ORIGIN/../lib'",
+            f"LIB_LDLIBS={' '.join(f'-l{name}' for name in present)} -ldl -pthread",
+            f"{build}/libpinned.so",
+            f"{build}/bin/pinned",
+        ]
+        subprocess.run(command, cwd=root, env=environment, check=True)
+        for folder, file in (
+            ("lib", Path(build, "libpinned.so")),
+            ("bin", Path(build, "bin/pinned")),
+            ("include", root / "lib/include/pinned.h"),
+        ):
+            (native / folder).mkdir(parents=True)
+            shutil.copy(file, native / folder)
+    for name in present:
+        library_bundle(name, native)
+
+
+class NativeHook(BuildHookInterface[Any]):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        self.staging = tempfile.TemporaryDirectory()
+        if version == "editable":
+            native = Path(self.root, "lib/python/pinned/_native")
+            shutil.rmtree(native, ignore_errors=True)
+        else:
+            native = Path(self.staging.name)
+            build_data["force_include"][str(native)] = "pinned/_native"
+        native_build(Path(self.root), native)
+        build_data["pure_python"] = False
+        build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_")
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self.staging.cleanup()

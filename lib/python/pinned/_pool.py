@@ -1,0 +1,210 @@
+# SPDX-License-Identifier: MIT
+"""Pools, their blocks and their statistics."""
+
+import ctypes
+import dataclasses
+from typing import Any, NoReturn
+
+from . import _lib
+
+Setting = str | int | None
+
+_SETTING_BYTES = 256
+_FALLBACK_BITS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """`struct pinned_stats`, with the backend by name and each fallback as a sentence."""
+
+    requested_bytes: int
+    allocated_bytes: int
+    pending_bytes: int
+    reserved_bytes: int
+    peak_requested_bytes: int
+    peak_allocated_bytes: int
+    peak_pending_bytes: int
+    peak_reserved_bytes: int
+    reserving_bytes: int
+    huge_bytes: int
+    allocs: int
+    frees: int
+    failures: int
+    remaps: int
+    driver_calls: int
+    fault_ns: int
+    register_ns: int
+    page_size: int
+    backend: str
+    node: int
+    device: int
+    threads: int
+    registered: bool
+    locked: bool
+    fallbacks: tuple[str, ...]
+    reserve_error: int
+
+
+def _text_encode(text: str) -> bytes:
+    if "\0" in text:
+        raise ValueError(f"settings cannot contain a NUL character: {text!r}")
+    return text.encode()
+
+
+def _settings_encode(text: str, named: dict[str, Setting]) -> bytes:
+    parts = [text, *(f"{key}:{value}" for key, value in named.items())]
+    return _text_encode(",".join(part for part in parts if part))
+
+
+def _stream_handle(stream: Any) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        stream = stream.__cuda_stream__()[1]
+    for attribute in ("cuda_stream", "ptr"):
+        stream = getattr(stream, attribute, stream)
+    return _lib.unsigned(stream, "stream")
+
+
+class Pool:
+    """A pool of pinned host memory, or of the memory of the GPU numbered `device`.
+
+    Settings come as text, as keywords or both: `Pool("node:1", host_max="8G")`. The pool is
+    destroyed when it and all its blocks have been collected.
+    """
+
+    def __init__(
+        self, settings: str = "", /, *, device: int | None = None, **named: Setting
+    ) -> None:
+        options = _lib.Options(ctypes.sizeof(_lib.Options), _settings_encode(settings, named))
+        if device is None:
+            self._handle = _lib.created(_lib.host_pool_create, options)
+        else:
+            device = _lib.unsigned(device, "device", 31)
+            self._handle = _lib.created(_lib.device_pool_create, device, options)
+        self.device = device
+        _lib.when_collected(self, _lib.pool_destroy, self._handle)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Pool cannot be copied or pickled; share memory with a SharedRegion")
+
+    def alloc(self, size: int, stream: Any = None) -> "Block":
+        """Allocates `size` bytes, for use on `stream` if one is given."""
+        return Block(self, size, stream)
+
+    def reserve(self, size: int, *, background: bool = False) -> None:
+        """Grows the pool until it holds `size` bytes in all."""
+        flags = _lib.BACKGROUND if background else 0
+        _lib.reserve(self._handle, _lib.unsigned(size, "size"), flags)
+
+    def trim(self, keep: int = 0) -> None:
+        """Releases idle memory until the pool holds `keep` bytes."""
+        _lib.trim(self._handle, _lib.unsigned(keep, "keep"))
+
+    def configure(self, settings: str = "", /, **named: Setting) -> None:
+        """Changes all the settings given, or none of them on error."""
+        _lib.pool_set(self._handle, _settings_encode(settings, named))
+
+    def setting(self, key: str) -> str:
+        """The value of one setting, as text that `configure` accepts."""
+        value = ctypes.create_string_buffer(_SETTING_BYTES)
+        _lib.pool_get(self._handle, _text_encode(key), value, len(value))
+        return value.value.decode()
+
+    def stats(self) -> Stats:
+        raw = _lib.Stats(ctypes.sizeof(_lib.Stats))
+        _lib.pool_stats(self._handle, raw)
+        values = {field.name: getattr(raw, field.name) for field in dataclasses.fields(Stats)}
+        values["backend"] = (_lib.backend_name(raw.backend) or b"none").decode()
+        reasons = (_lib.fallback_reason(self._handle, 1 << bit) for bit in range(_FALLBACK_BITS))
+        values["fallbacks"] = tuple(reason.decode(errors="replace") for reason in reasons if reason)
+        return Stats(**values)
+
+    def reset_peaks(self) -> None:
+        _lib.pool_reset_peaks(self._handle)
+
+    def memory(self) -> tuple[int, int]:
+        """The bytes that the machine or GPU could still give, and has in all, within the cap."""
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        _lib.pool_memory(self._handle, free, total)
+        return free.value, total.value
+
+
+class Block:
+    """`size` bytes at the address `ptr`, which return to `pool` when this object is collected.
+
+    `numpy.asarray` views a host block, and `cupy.asarray` or `torch.as_tensor` a device block.
+    """
+
+    def __init__(self, pool: Pool, size: int, stream: Any = None) -> None:
+        self.pool = pool
+        self.size = _lib.unsigned(size, "size")
+        if stream is None:
+            self.ptr = _lib.created(_lib.alloc, pool._handle, self.size)
+        else:
+            handle = _stream_handle(stream)
+            self.ptr = _lib.created(_lib.alloc_async, pool._handle, self.size, handle)
+        _lib.when_collected(self, _block_free, pool, self.ptr)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Block cannot be copied or pickled; share memory with a SharedRegion")
+
+    def record_work(self, stream: Any) -> None:
+        """Keeps the memory from reuse until the work queued on `stream` so far is done."""
+        if self.size:
+            _lib.record_work(self.pool._handle, self.ptr, _stream_handle(stream))
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        if self.pool.device is not None:
+            raise AttributeError("a device block has no __array_interface__")
+        return bytes_interface(self.ptr, self.size)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.pool.device is None:
+            raise AttributeError("a host block has no __cuda_array_interface__")
+        return bytes_interface(self.ptr, self.size)
+
+
+def _block_free(pool: Pool, address: int) -> None:
+    _lib.free(pool._handle, address)
+
+
+def bytes_interface(address: int, size: int) -> dict[str, Any]:
+    return {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, False)}
+
+
+def default_pool(device: int | None = None) -> Pool:
+    """The process's own host pool, or its pool for a GPU. PyTorch and CuPy use these."""
+    number = _lib.HOST if device is None else _lib.unsigned(device, "device", 31)
+    pool = Pool.__new__(Pool)
+    pool._handle = _lib.created(_lib.default_pool, number)
+    pool.device = device
+    return pool
+
+
+def host_pool(pool: Pool | None) -> Pool:
+    if pool is None:
+        return default_pool()
+    if pool.device is not None:
+        raise ValueError(f"this needs a host pool, not the pool of device {pool.device}")
+    return pool
+
+
+def reserve(size: int, *, background: bool = False) -> None:
+    """`Pool.reserve` on the default host pool."""
+    default_pool().reserve(size, background=background)
+
+
+def trim(keep: int = 0) -> None:
+    """`Pool.trim` on the default host pool."""
+    default_pool().trim(keep)
+
+
+def stats() -> Stats:
+    """`Pool.stats` of the default host pool."""
+    return default_pool().stats()
+
+
+def configure(settings: str = "", /, **named: Setting) -> None:
+    """`Pool.configure` on the default host pool."""
+    default_pool().configure(settings, **named)

@@ -1,0 +1,144 @@
+# SPDX-License-Identifier: MIT
+"""A worker's side of the slots: it borrows them and carves each batch's tensors out of them."""
+
+import collections
+import errno
+import math
+import os
+import socket
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._pool import bytes_interface
+from .._shared import SharedRegion
+from . import _channel
+
+_ALIGNMENT = 256
+_PARENT_CHECK_SECONDS = 5
+_BATCHES_REMEMBERED = 8
+# A collate function that keeps its results gets ordinary memory once it holds this many slots.
+_KEPT_LIMIT = 2
+
+
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+class _Window:
+    """Lets NumPy, and through it PyTorch, view foreign memory and keep its owner alive."""
+
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.__array_interface__ = bytes_interface(address, size)
+        self.owner = owner
+
+
+def storage_at(address: int, size: int, owner: object) -> torch.UntypedStorage:
+    return torch.from_numpy(np.asarray(_Window(address, size, owner))).untyped_storage()
+
+
+def tensor_on(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
+    """`layout` is the offset, the shape and, unless they are the usual ones, the strides."""
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
+
+
+class Loan:
+    """A granted slot, filled from its start."""
+
+    def __init__(self, slot: int, region: SharedRegion) -> None:
+        self.slot = slot
+        self.region = region
+        self.used = 0
+        self._tokens: weakref.WeakSet[_Token] = weakref.WeakSet()
+
+    def storage(self, address: int, size: int) -> torch.UntypedStorage:
+        token = _Token(self.region)
+        self._tokens.add(token)
+        return storage_at(address, size, token)
+
+    def has_tensors(self) -> bool:
+        return bool(self._tokens)
+
+
+class _Token:
+    def __init__(self, region: SharedRegion) -> None:
+        self.region = region
+
+
+class Borrower:
+    def __init__(self, end: socket.socket) -> None:
+        self._end = end
+        self._end.settimeout(_PARENT_CHECK_SECONDS)
+        self._parent = os.getppid()
+        self._regions: dict[int, SharedRegion] = {}
+        self._recent: collections.deque[int] = collections.deque([0], _BATCHES_REMEMBERED)
+        self._loans: list[Loan] = []  # of the batch being made
+        self._withheld: list[Loan] = []  # taken out of it, but still being copied from
+        self._aside: list[Loan] = []  # to be given back once no tensor here uses them
+        self.stacks: dict[int, Loan] = {}  # what `empty` has made for this batch, by address
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if sum(loan.has_tensors() for loan in self._aside) >= _KEPT_LIMIT:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        size = math.prod(shape) * dtype.itemsize
+        loan, address = self.carve(size)
+        self.stacks[address] = loan
+        return tensor_on(loan.storage(address, size), dtype, 0, shape)
+
+    def carve(self, size: int, then: int = 0) -> tuple[Loan, int]:
+        """Room for `size` bytes. A new slot also has room for the `then` bytes that follow."""
+        size = aligned(size)
+        loan = next((loan for loan in self._loans if loan.used + size <= loan.region.size), None)
+        if loan is None:
+            used = sum(loan.used for loan in self._loans)
+            expected = max(self._recent) - used
+            loan = self._borrow(max(size + then, expected if expected > 0 else used // 8))
+            self._loans.append(loan)
+        loan.used += size
+        return loan, loan.region.ptr + loan.used - size
+
+    def withhold_used(self) -> list[Loan]:
+        """Takes out of this batch the slots that tensors in this process still refer to."""
+        used = [loan for loan in self._loans if loan.has_tensors()]
+        self._loans = [loan for loan in self._loans if loan not in used]
+        self._withheld = used
+        return used
+
+    def finish(self, sent: set[int]) -> None:
+        """Ends a batch. The slots `sent` now belong to the main process."""
+        if sent:
+            self._recent.append(sum(loan.used for loan in self._loans))
+        self._aside += self._withheld + [loan for loan in self._loans if loan.slot not in sent]
+        self._loans, self._withheld = [], []
+        self.stacks = {}
+
+    def _borrow(self, size: int) -> Loan:
+        unused = [loan for loan in self._aside if not loan.has_tensors()]
+        self._aside = [loan for loan in self._aside if loan not in unused]
+        _channel.send(self._end, _channel.Request(size, [loan.slot for loan in unused]))
+        grant, fd = self._reply()
+        for slot in grant.retired:
+            self._regions.pop(slot, None)
+        if fd is not None:
+            try:
+                self._regions[grant.slot] = SharedRegion.from_fd(fd)
+            finally:
+                os.close(fd)
+        if grant.slot not in self._regions:
+            raise OSError(errno.EMFILE, "a worker could not map a batch's memory; see ulimit -n")
+        return Loan(grant.slot, self._regions[grant.slot])
+
+    def _reply(self) -> tuple[_channel.Grant, int | None]:
+        while True:
+            try:
+                reply, fd = _channel.receive(self._end)
+            except TimeoutError:
+                if os.getppid() != self._parent:
+                    raise EOFError("the DataLoader's process has ended") from None
+                continue
+            if isinstance(reply, Exception):
+                raise reply
+            assert isinstance(reply, _channel.Grant)
+            return reply, fd

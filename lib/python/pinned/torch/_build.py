@@ -1,0 +1,136 @@
+# SPDX-License-Identifier: MIT
+"""Compiles the shims against the installed PyTorch, once per machine."""
+
+import contextlib
+import fcntl
+import hashlib
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from .._lib import LIBRARY, NATIVE
+
+# The shims implement C++ interfaces that change from release to release.
+SUPPORTED = "2.11"
+
+_SOURCES = Path(__file__).parent / "shim"
+_TORCH = Path(torch.__file__).parent
+
+
+def _version_check() -> None:
+    if ".".join(torch.__version__.split(".")[:2]) != SUPPORTED:
+        raise RuntimeError(
+            f"pinned.torch supports PyTorch {SUPPORTED}, and this is {torch.__version__}. "
+            f"Install a supported one with: pip install 'torch=={SUPPORTED}.*'"
+        )
+
+
+def _compiler_find() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    missing = f"CXX={chosen[0]} was not found" if chosen else "none was found"
+    raise RuntimeError(
+        f"pinned.torch needs a C++ compiler on first use, and {missing}. "
+        "Install g++ or name a compiler in CXX."
+    )
+
+
+def _package_folders(name: str) -> list[Path]:
+    spec = importlib.util.find_spec(name)
+    return [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
+
+
+def _cuda_headers() -> list[Path]:
+    """PyTorch's dependencies hold all that is needed, though some lack the folder crt/."""
+    major = str(torch.version.cuda).split(".")[0]
+    roots = [
+        *(p / part for p in _package_folders("nvidia") for part in (f"cu{major}", "cuda_runtime")),
+        *(p / "backends/nvidia" for p in _package_folders("triton")),
+        Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda"),
+    ]
+    folders = [root / "include" for root in roots if (root / "include").is_dir()]
+    for header in ("cuda_runtime.h", "crt/host_defines.h"):
+        if not any((folder / header).exists() for folder in [*folders, Path("/usr/include")]):
+            raise RuntimeError(
+                f"pinned.torch.install(device=True) needs CUDA's {header}. Install PyTorch with "
+                "its dependencies (triton among them), or point CUDA_HOME at a CUDA Toolkit."
+            )
+    return folders
+
+
+def _arguments(name: str) -> list[str]:
+    headers = [_TORCH / "include", NATIVE / "include"]
+    libraries = ["-lc10", "-ltorch_cpu"]
+    if name == "device":
+        headers += _cuda_headers()
+        # Through libc10_cuda, the shim gets the very CUDA runtime that PyTorch has loaded.
+        libraries = ["-Wl,--no-as-needed", "-lc10", "-lc10_cuda"]
+    return [
+        *("-std=c++17", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-pthread"),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        *(f"-isystem{folder}" for folder in headers),
+        str(_SOURCES / f"{name}.cpp"),
+        *(f"-L{_TORCH / 'lib'}", *libraries, str(LIBRARY)),
+    ]
+
+
+def _fingerprint() -> str:
+    digest = hashlib.sha256(Path(__file__).read_bytes())
+    system = (platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"))
+    digest.update(repr((torch.__version__, torch.version.git_version, system)).encode())
+    for file in (NATIVE / "include/pinned.h", *sorted(_SOURCES.iterdir())):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _cache_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(base, "libpinned", "torch", f"{torch.__version__}-{_fingerprint()}")
+
+
+def _compile(name: str, target: Path) -> None:
+    # The file appears whole or not at all, even where locks do not reach across machines.
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        output = Path(scratch, target.name)
+        command = [*_compiler_find(), *_arguments(name), "-o", str(output)]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if result.returncode or not output.exists():
+            raise RuntimeError(
+                f"pinned.torch could not compile its shim for PyTorch {torch.__version__}; "
+                f"it needs a C++17 compiler.\n{shlex.join(command)}\n{result.stderr[-4000:]}"
+            )
+        with open(output, "rb") as file:
+            os.fsync(file.fileno())
+        output.replace(target)
+
+
+def shim_build(name: str) -> Path:
+    """Returns the path of the "host" or "device" shim. Of many processes, one compiles it."""
+    _version_check()
+    target = _cache_folder() / f"{name}.so"
+    if target.exists():
+        return target
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        lock = target.with_suffix(".lock").open("w")
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"pinned.torch cannot keep its shim in {target.parent} ({error.strerror}). "
+            "Point XDG_CACHE_HOME at a writable folder.",
+        ) from None
+    with lock:
+        with contextlib.suppress(OSError):  # without locks, each process compiles for itself
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+        if not target.exists():
+            _compile(name, target)
+    return target

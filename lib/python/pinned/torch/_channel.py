@@ -1,0 +1,40 @@
+# SPDX-License-Identifier: MIT
+"""How a worker asks the main process for a slot: one message each way on a socket of its own."""
+
+import os
+import pickle
+import socket
+from typing import NamedTuple
+
+_MESSAGE_BYTES = 64 << 10
+
+
+class Request(NamedTuple):
+    size: int
+    unused: list[int]  # slots that the worker was granted and gives back
+
+
+class Grant(NamedTuple):
+    slot: int  # comes with its descriptor, the first time that this worker sees it
+    retired: list[int]  # slots that the worker should unmap
+
+
+def pair() -> tuple[socket.socket, socket.socket]:
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def send(end: socket.socket, message: Request | Grant | Exception, fd: int | None = None) -> None:
+    data = pickle.dumps(message)
+    if fd is None:
+        end.send(data, socket.MSG_NOSIGNAL)
+    else:
+        socket.send_fds(end, [data], [fd])
+
+
+def receive(end: socket.socket) -> tuple[object, int | None]:
+    data, fds, _, _ = socket.recv_fds(end, _MESSAGE_BYTES, 1)
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    if not data:
+        raise EOFError("the DataLoader has shut down")
+    return pickle.loads(data), fds[0] if fds else None

@@ -1,0 +1,49 @@
+/* SPDX-License-Identifier: MIT */
+#ifndef PINNED_SHIM_COMMON_H
+#define PINNED_SHIM_COMMON_H
+
+#include <cerrno>
+
+#include <c10/core/Allocator.h>
+#include <pinned.h>
+
+namespace pinned_shim
+{
+
+/* Turns the library's failure into the exception that PyTorch's users catch. */
+inline void check(int result)
+{
+	TORCH_CHECK_WITH(OutOfMemoryError, result != -ENOMEM, "libpinned: ", pinned_last_error());
+	TORCH_CHECK(result >= 0, "libpinned: ", pinned_last_error());
+}
+
+inline pinned_pool *pool_of(int device)
+{
+	pinned_pool *pool;
+
+	check(pinned_default_pool(device, &pool));
+	return pool;
+}
+
+inline pinned_stats stats_of(pinned_pool *pool)
+{
+	pinned_stats stats{};
+
+	stats.size = sizeof(stats);
+	check(pinned_pool_stats(pool, &stats));
+	return stats;
+}
+
+/* Brings a PyTorch counter up to a figure that the library keeps. */
+inline void stat_follow(c10::CachingAllocator::Stat &stat, int64_t current, int64_t peak)
+{
+	if (current > stat.current)
+		stat.increase(current - stat.current);
+	else
+		stat.decrease(stat.current - current);
+	stat.peak = peak;
+}
+
+} // namespace pinned_shim
+
+#endif

@@ -1,0 +1,42 @@
+# SPDX-License-Identifier: MIT
+#
+# The tests and benchmarks use the wheel, unpacked in $(PY_SITE), and never the source folder.
+# With GPU_PYTHON=python3, test-gpu and bench use a Python that already has PyTorch.
+
+PY_PIPS := torch==2.11.0 numpy safetensors pillow hatchling pytest pytest-timeout pytest-xdist
+TEST_PIPS += $(PY_PIPS)
+TEST_DEBS += g++
+
+GPU_PYTHON ?= $(VENV)/bin/python
+PY_SITE := $(BUILD)/python
+PY_ENV = PYTHONPATH=$(abspath $(PY_SITE)) PINNED_WHEELS=$(abspath $(BUILD)/wheel) BUILD=$(BUILD)
+
+.PHONY: python-env wheel python-site test-python test-python-gpu bench-python
+
+python-env: setup-build
+	@tools/dev/install-debs.sh g++ python3 python3-venv ca-certificates
+	@PYTHON=$(PYTHON) tools/dev/install-pips.sh $(VENV) $(PY_PIPS)
+
+wheel: setup-build
+	@tools/dev/install-debs.sh python3 python3-venv ca-certificates
+	@PYTHON=$(PYTHON) tools/dev/install-pips.sh $(VENV) hatchling
+	@rm -rf $(BUILD)/wheel
+	$(VENV)/bin/hatchling build -t wheel -d $(BUILD)/wheel
+
+python-site: wheel
+	@rm -rf $(PY_SITE)
+	@$(VENV)/bin/pip install -q --disable-pip-version-check --no-deps --no-index \
+		--root-user-action=ignore --target $(PY_SITE) $(BUILD)/wheel/*.whl
+
+test-python: python-env python-site fake-cuda
+	@$(PY_ENV) OMP_NUM_THREADS=1 tests/run.sh pytest python $(VENV)/bin/pytest -q -rs -n 2 tests/python \
+		--ignore tests/python/gpu $(PYTEST_FLAGS)
+
+test-gpu: test-python-gpu
+test-python-gpu: python-env python-site
+	@$(PY_ENV) tests/run.sh pytest python-gpu $(GPU_PYTHON) -m pytest -q -rs -n 4 \
+		tests/python/gpu $(PYTEST_FLAGS)
+
+bench: bench-python
+bench-python: python-env python-site
+	$(PY_ENV) $(GPU_PYTHON) tools/bench/python/bench.py

@@ -1,0 +1,156 @@
+# SPDX-License-Identifier: MIT
+"""Data sets and collate functions, here so that spawned workers can import them."""
+
+import collections
+import dataclasses
+import os
+import random
+import signal
+import time
+
+import numpy as np
+import torch
+from torch.utils import data
+
+Point = collections.namedtuple("Point", "x y")
+
+
+class Mapped(data.Dataset):
+    def __init__(self, make, length=22):
+        self.make, self.length = make, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.make(index)
+
+
+class Streamed(data.IterableDataset):
+    """Each worker has a different number of samples."""
+
+    def __iter__(self):
+        worker = data.get_worker_info()
+        first = 100 * worker.id if worker else 0
+        return map(nested, range(first, first + 9 + first // 20))
+
+
+def image(index):
+    return torch.full((3, 160, 160), float(index)), index
+
+
+def nested(index):
+    return {
+        "image": torch.arange(30000.0).view(3, 100, 100) + index,
+        "transposed": (torch.arange(12).view(3, 4) + index).T,
+        "array": np.full((2, 3), index, np.uint16),
+        "half": torch.tensor(index, dtype=torch.bfloat16),
+        "nothing": torch.empty(0, 2),
+        "name": f"sample {index}",
+        "inner": [Point(index, index / 2), (b"bytes", True, np.float32(index))],
+    }
+
+
+def noisy(index):
+    return torch.rand(3), np.random.rand(), random.random(), index
+
+
+def ragged(index):
+    return torch.full((1 + index * 7919 % 13 * 30000,), index)
+
+
+def failing(index):
+    if index == 9:
+        raise KeyError("sample nine")
+    return image(index)
+
+
+def dying(index):
+    if index == 9:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return image(index)
+
+
+def sleepy(index):
+    time.sleep(2)
+    return index
+
+
+@dataclasses.dataclass
+class Batch:
+    images: torch.Tensor
+    extras: dict
+    pinned_by_hook: bool = False
+
+    def pin_memory(self):
+        return dataclasses.replace(self, pinned_by_hook=True)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def collate_padded(samples):
+    return torch.nn.utils.rnn.pad_sequence(samples, batch_first=True), [len(s) for s in samples]
+
+
+def collate_list(samples):
+    return samples
+
+
+def collate_stack(samples):
+    return torch.stack([x for x, _ in samples]), torch.tensor([y for _, y in samples])
+
+
+def collate_oddities(samples):
+    images, labels = data.default_collate(samples)
+    stacked = torch.stack([x for x, _ in samples], dim=0)
+    extras = {
+        "same": images,
+        "views": (images[1:, :, ::2], stacked.permute(0, 2, 3, 1), stacked[:0]),
+        "other dim": torch.stack([x for x, _ in samples], 1),
+        "promoted": torch.stack([labels, labels.double()]),
+        "channels last": images.contiguous(memory_format=torch.channels_last),
+        "strided": (images + 1)[:, 1, ::3],
+        "expanded": labels[:, None].expand(-1, 5),
+        "sparse": labels.to_sparse(),
+        "leaf": labels.float().requires_grad_(),
+        "complex": labels * 1j,
+        "subclass": torch.stack([labels, labels]).as_subclass(Tagged),
+        "array": images[0, 0, :2].clone().numpy(),
+        "none": None,
+    }
+    return Batch(images, extras)
+
+
+class CollateWithMemory:
+    """Mixes each batch with the earlier ones, which it keeps and changes."""
+
+    def __init__(self):
+        self.earlier = []
+
+    def __call__(self, samples):
+        images, _ = data.default_collate(samples)
+        sums = [old.add_(1).sum() for old in self.earlier]
+        self.earlier.append(images)
+        return images, sums
+
+
+def assert_same(ours, theirs):
+    assert type(ours) is type(theirs)
+    if isinstance(ours, torch.Tensor):
+        assert ours.requires_grad == theirs.requires_grad
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+        if ours.layout == torch.strided and theirs.is_contiguous():
+            assert ours.is_contiguous()
+    elif isinstance(ours, np.ndarray):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    elif isinstance(ours, Batch):
+        assert_same(vars(ours), vars(theirs))
+    elif isinstance(ours, dict):
+        assert_same(list(ours.items()), list(theirs.items()))
+    elif isinstance(ours, list | tuple):
+        for pair in zip(ours, theirs, strict=True):
+            assert_same(*pair)
+    else:
+        assert ours == theirs

@@ -1,0 +1,52 @@
+# SPDX-License-Identifier: MIT
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent.parent
+KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+
+
+def environment(*folders, **changes):
+    paths = [*map(str, folders), str(HERE), *os.environ.get("PYTHONPATH", "").split(":")]
+    return {**os.environ, "PYTHONPATH": ":".join(filter(None, paths)), **changes}
+
+
+def python(*arguments, env=None, timeout=280):
+    """Runs a fresh interpreter, which must succeed, and returns its output."""
+    result = subprocess.run(
+        [sys.executable, "-X", "faulthandler", *map(str, arguments)],
+        env=env or environment(),
+        capture_output=True,
+        text=True,
+        timeout=min(timeout, int(os.environ.get("PYTEST_TIMEOUT", timeout))),
+    )
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
+    return result.stdout
+
+
+def isolated(test=None, **variables):
+    """Runs the test in a process of its own, since allocators and drivers are there to stay."""
+    if test is None:
+        return functools.partial(isolated, **variables)
+
+    @functools.wraps(test)
+    def run(**arguments):
+        file = Path(sys.modules[test.__module__].__file__)
+        call = f"{file.stem}.{test.__name__}.__wrapped__(**{arguments!r})"
+        code = f"from pathlib import PosixPath; import {file.stem}; {call}"
+        python("-c", code, env=environment(file.parent, **variables))
+
+    return run
+
+
+def with_fake_driver(test):
+    folder = ROOT / os.environ.get("BUILD", "build") / "fake-cuda"
+    return isolated(test, LD_LIBRARY_PATH=str(folder))
+
+
+def open_descriptors():
+    return len(os.listdir("/proc/self/fd"))

@@ -1,0 +1,70 @@
+#!/usr/bin/env python3
+# SPDX-License-Identifier: MIT
+"""Measures pinned.torch beside stock PyTorch on a GPU. Each variant has a process of its own."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+# In running order: training and big_tensor need allocators that nothing has used yet.
+TITLES = {
+    "training": "GPT-2 124M, batches of 4, lengths 64 to 1024",
+    "big_tensor": "A pinned tensor of 4.1 GiB",
+    "load_file": "A cached 4 GiB safetensors file to the GPU",
+    "loader": "DataLoader to the GPU, 8 workers, 256x3x224x224 floats from memory",
+    "jpeg": "The same, bound by JPEG decoding",
+}
+VARIANTS = {
+    "stock": list(TITLES),
+    "host": ["big_tensor", "load_file", "loader", "jpeg"],
+    "device": ["training", "load_file"],
+}
+
+Results = dict[str, dict[str, dict[str, float]]]
+
+
+def measure(chosen: list[str]) -> Results:
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for variant, offered in VARIANTS.items():
+            if names := [name for name in offered if name in chosen]:
+                script = str(Path(__file__).with_name("workloads.py"))
+                command = [sys.executable, script, variant, folder, *names]
+                results[variant] = json.loads(subprocess.check_output(command).splitlines()[-1])
+    return results
+
+
+def report(results: Results) -> None:
+    print(f"{'':32}{'stock':>10}{'install()':>21}{'install(device=True)':>21}")
+    for name, figures in results["stock"].items():
+        print(TITLES[name])
+        for label, stock in figures.items():
+            row = f"  {label:30}{stock:10.5g}"
+            for variant in ("host", "device"):
+                value = results.get(variant, {}).get(name, {}).get(label)
+                row += " " * 21 if value is None else f"{value:12.5g} ({value / stock:5.2f}x)"
+            print(row.rstrip())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(TITLES), default=list(TITLES))
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    options = parser.parse_args()
+    probe = "import torch; print(torch.cuda.get_device_name(), '/ PyTorch', torch.__version__)"
+    gpu = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True)
+    if gpu.returncode:
+        sys.exit(f"bench.py needs PyTorch and a GPU: {gpu.stderr.strip().splitlines()[-1]}")
+    results = measure(options.only)
+    if options.json:
+        print(json.dumps({"machine": gpu.stdout.strip(), **results}))
+    else:
+        print(gpu.stdout.strip())
+        report(results)
+
+
+if __name__ == "__main__":
+    main()
