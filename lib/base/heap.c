@@ -109,14 +109,14 @@ static bool ranges_touch(const struct heap_range *low, const struct heap_range *
 	return low && high && low->span == high->span && low->addr + low->size == high->addr;
 }
 
-static struct heap_range *range_above(const struct heap *heap, const struct heap_range *range)
+struct heap_range *heap_above(const struct heap *heap, const struct heap_range *range)
 {
 	struct heap_range *next = (struct heap_range *)list_next(&heap->ranges, range, link);
 
 	return ranges_touch(range, next) ? next : NULL;
 }
 
-static struct heap_range *range_below(const struct heap *heap, const struct heap_range *range)
+struct heap_range *heap_below(const struct heap *heap, const struct heap_range *range)
 {
 	struct heap_range *prev = (struct heap_range *)list_prev(&heap->ranges, range, link);
 
@@ -190,7 +190,7 @@ struct heap_range *heap_take(struct heap *heap, struct heap_range *first, uint64
 
 void heap_put(struct heap *heap, struct heap_range *range, struct heap_bin *bin, uint64_t stamp)
 {
-	struct heap_range *below = range_below(heap, range), *above = range_above(heap, range);
+	struct heap_range *below = heap_below(heap, range), *above = heap_above(heap, range);
 	struct heap_range *newest;
 
 	if (range->bin)
@@ -253,7 +253,7 @@ size_t heap_run(const struct heap *heap, const struct heap_bins *bins,
 {
 	size_t run = 0;
 
-	for (; run < enough && bins_hold(bins, first); first = range_above(heap, first))
+	for (; run < enough && bins_hold(bins, first); first = heap_above(heap, first))
 		run = first->addr + first->size - addr;
 	return run;
 }
@@ -262,11 +262,11 @@ size_t heap_run(const struct heap *heap, const struct heap_bins *bins,
 static struct heap_range *run_start(const struct heap *heap, const struct heap_bins *bins,
 				    const struct heap_bin *fullest, struct heap_range *range)
 {
-	struct heap_range *below = range_below(heap, range);
+	struct heap_range *below = heap_below(heap, range);
 
 	if (below && below->bin == fullest) {
 		range = below;
-		below = range_below(heap, range);
+		below = heap_below(heap, range);
 	}
 	return bins_hold(bins, below) ? NULL : range;
 }
@@ -274,12 +274,12 @@ static struct heap_range *run_start(const struct heap *heap, const struct heap_b
 struct heap_range *heap_fit_run(const struct heap *heap, const struct heap_bins *bins, size_t size)
 {
 	struct heap_range *range, *best = NULL;
-	const struct heap_bin *fullest = NULL;
+	const struct heap_bin *fullest = bins->bin[0];
 	size_t best_run = SIZE_MAX;
 
 	/* A run has ranges of two bins or more, so the fullest need not be searched. */
 	for (unsigned int i = 0; i < bins->count; i++) {
-		if (!fullest || bins->bin[i]->count > fullest->count)
+		if (bins->bin[i]->count > fullest->count)
 			fullest = bins->bin[i];
 	}
 	for (unsigned int i = 0; i < bins->count; i++) {

@@ -90,6 +90,10 @@ void heap_move(struct heap *heap, struct heap_bin *from, uint64_t stamp, struct 
 /* The range, free or taken, that contains @addr. */
 struct heap_range *heap_find(const struct heap *heap, uint64_t addr);
 
+/* The range that adjoins @range in the same span, or NULL. */
+struct heap_range *heap_above(const struct heap *heap, const struct heap_range *range);
+struct heap_range *heap_below(const struct heap *heap, const struct heap_range *range);
+
 /* The smallest range of at least @size bytes, and the lowest such. */
 struct heap_range *heap_fit(const struct heap_bin *bin, size_t size);
 

@@ -64,7 +64,8 @@ int pinned_device_pool_create(int device, const struct pinned_device_opts *opts,
 
 /*
  * Waits for the work that the pool knows of, then releases all its memory, live
- * blocks included. -EBUSY while it has shared regions or transfers open.
+ * blocks included. -EBUSY, with nothing lost, while it has shared regions or
+ * transfers open, or while a graph capture keeps it from waiting.
  */
 int pinned_pool_destroy(struct pinned_pool *pool);
 
@@ -295,7 +296,12 @@ struct pinned_io_opts {
 	uint64_t flags;
 };
 
-/* @ranges is copied. Descriptors and memory must stay valid until the batch is done. */
+/*
+ * @ranges, at most 2^24 of them, is copied. Descriptors and memory must stay valid
+ * until the batch is done. A read past the end is -ENODATA, and a read that fails
+ * or is cancelled leaves its destinations unspecified. A stream-ordered batch ends
+ * only once its stream has passed it, and cannot be captured (-EOPNOTSUPP).
+ */
 int pinned_io_read(struct pinned_pool *host, const struct pinned_io_range *ranges, size_t count,
 		   const struct pinned_io_opts *opts, struct pinned_io **io);
 int pinned_io_write(struct pinned_pool *host, const struct pinned_io_range *ranges, size_t count,

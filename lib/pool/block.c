@@ -90,7 +90,6 @@ void block_stamp(struct block *block)
 
 		if (use->open)
 			use->stamp = lane_stamp(use->lane);
-		use->open = false;
 	}
 	if (block->lane)
 		block->stamp = lane_stamp(block->lane);
@@ -156,8 +155,11 @@ void block_retire(struct pinned_pool *pool, struct block *block)
 	for (unsigned int i = 0; i < block->use_count; i++) {
 		struct use *use = &block->uses[i];
 
-		if (!use_is_over(block, use))
-			use->lane->last_waiter = MAX(use->lane->last_waiter, use->stamp);
+		if (use_is_over(block, use))
+			continue;
+		use->lane->last_waiter = MAX(use->lane->last_waiter, use->stamp);
+		if (block->lane)
+			block->lane->last_waiter = block->stamp;
 	}
 	block_advance(pool, block);
 }

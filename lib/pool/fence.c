@@ -78,8 +78,10 @@ static int fence_record(struct fence *fence, CUstream handle)
 		return err;
 	/* While a blocking stream captures, recording on the legacy one would invalidate that. */
 	if (stream_is_legacy(handle))
-		err = cuda_check(cuda.stream_is_capturing(handle, &status),
-				 "using the legacy stream");
+		err = cuda.stream_is_capturing(handle, &status) ==
+				      CUDA_ERROR_STREAM_CAPTURE_IMPLICIT ?
+			      -EBUSY :
+			      0;
 	if (!err)
 		err = cuda_check(cuda.event_record(fence->event, handle), "cuEventRecord");
 	cuda_leave(&scope);
@@ -150,14 +152,14 @@ bool lane_has_fence(const struct lane *lane)
 }
 
 /* It stands apart from the stream's own fences, as any stream of the context can hold it up. */
-static bool lane_fence_context(struct pinned_pool *pool, struct lane *lane, bool may_block)
+static int lane_fence_context(struct pinned_pool *pool, struct lane *lane, bool may_block)
 {
 	struct fence *fence = fence_get(pool, lane);
 	struct cuda_scope scope;
 	int err;
 
 	if (!fence)
-		return false;
+		return error_no_memory();
 	lane->context_fence = fence;
 
 	pool_unlock(pool);
@@ -173,17 +175,17 @@ static bool lane_fence_context(struct pinned_pool *pool, struct lane *lane, bool
 		lane->context_fence = NULL;
 		fence_put(pool, fence);
 	}
-	return !err;
+	return err;
 }
 
-bool lane_fence_blind(struct pinned_pool *pool, struct lane *lane, enum fence_effort effort)
+int lane_fence_blind(struct pinned_pool *pool, struct lane *lane, enum fence_effort effort)
 {
 	if (!lane_needs_fence(lane))
-		return false;
+		return -EALREADY;
 	if (lane->stream_id == STREAM_ID_LEGACY)
-		return !lane_record(pool, lane, CU_STREAM_LEGACY);
+		return lane_record(pool, lane, CU_STREAM_LEGACY);
 	if (effort == FENCE_HARMLESS || lane->context_fence)
-		return false;
+		return -EBUSY;
 	return lane_fence_context(pool, lane, effort == FENCE_BLOCKING);
 }
 
@@ -201,7 +203,7 @@ bool lanes_fence(struct pinned_pool *pool, enum fence_effort effort, const struc
 		if (!lane_matters(lane, keep))
 			continue;
 		lane_hold(lane);
-		any |= lane_fence_blind(pool, lane, effort);
+		any |= !lane_fence_blind(pool, lane, effort);
 		lane_put(lane);
 	}
 	return any;

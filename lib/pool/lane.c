@@ -118,11 +118,22 @@ int lane_get(struct pinned_pool *pool, const struct stream *stream, struct pinne
 	return 0;
 }
 
+/* A clean sliver would keep the grain that it shares with the lane from ever being remapped. */
+static void lane_absorb(struct pinned_pool *pool, struct lane *lane, struct heap_range *range,
+			uint64_t stamp)
+{
+	if (range && range->size < SOURCE_GRAIN &&
+	    (range->bin == &pool->general.clean || range->bin == &lane->arena->clean))
+		heap_put(&pool->heap, range, &lane->idle, stamp);
+}
+
 void lane_keep(struct pinned_pool *pool, struct lane *lane, struct heap_range *range,
 	       uint64_t stamp)
 {
 	size_t size = range->size;
 
+	lane_absorb(pool, lane, heap_below(&pool->heap, range), stamp);
+	lane_absorb(pool, lane, heap_above(&pool->heap, range), stamp);
 	heap_put(&pool->heap, range, &lane->idle, stamp);
 	if (stamp > lane->fenced) {
 		/* Its neighbours, however long idle, now wait for the same fence. */

@@ -116,10 +116,10 @@ enum fence_effort {
 /* Whether the lane has been used since its last fence. */
 bool lane_needs_fence(const struct lane *lane);
 
-/* Fences a held lane without its handle. Returns whether it did. Unlocks. */
-bool lane_fence_blind(struct pinned_pool *pool, struct lane *lane, enum fence_effort effort);
+/* Fences a held lane without its handle. -EALREADY if needless, -EBUSY if not now. Unlocks. */
+int lane_fence_blind(struct pinned_pool *pool, struct lane *lane, enum fence_effort effort);
 
-/* The same for every lane with memory withheld from @keep; with no @keep, for all. Unlocks. */
+/* The same for lanes that withhold memory from @keep, or for all. True if any was. Unlocks. */
 bool lanes_fence(struct pinned_pool *pool, enum fence_effort effort, const struct heap_bins *keep);
 
 /* Polls until lanes with memory withheld from @keep have no fence left, or for @ns. Unlocks. */

@@ -230,15 +230,18 @@ static bool rescue_step(struct rescue *rescue)
 static int rescue_fail(const struct rescue *rescue)
 {
 	const struct pinned_pool *pool = rescue->request->pool;
-	size_t live = pool_live(pool);
+	size_t live = pool_live(pool), pending = 0;
+	struct lane *lane;
 
+	list_for_each(lane, &pool->lanes, link)
+		pending += lane_withheld(lane, &rescue->request->bins);
 	return error_set(
 		ENOMEM,
 		"out of %s memory: %s requested, %s live, %s cached, %s pending, %s free: %s",
 		pool->on_device ? "device" : "pinned host",
 		SIZE_TEXT(rescue->request->block->requested), SIZE_TEXT(live),
-		SIZE_TEXT(sub_or_zero(pool->reserved, live + pool->pending)),
-		SIZE_TEXT(pool->pending), SIZE_TEXT(rescue->supply.available), rescue->cause);
+		SIZE_TEXT(sub_or_zero(pool->reserved, live + pending)), SIZE_TEXT(pending),
+		SIZE_TEXT(rescue->supply.available), rescue->cause);
 }
 
 int request_rescue(struct request *request)

@@ -120,8 +120,10 @@ int pinned_pool_destroy(struct pinned_pool *pool)
 			EBUSY,
 			"the pool has %zu shared regions or transfers open; close them first",
 			pool->users);
-	else
+	if (!err) {
 		reserve_stop(pool);
+		err = ERROR_IF_FAILED(pool_finish(pool));
+	}
 	pool_unlock(pool);
 	/* Memory that is still registered must stay mapped, and exit will free it anyway. */
 	if (err || cuda_exiting())

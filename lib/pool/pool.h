@@ -191,7 +191,10 @@ int pool_supply(struct pinned_pool *pool, struct supply *supply);
 /* Gives clean memory back to the source until at most @keep bytes are held. Unlocks. */
 int pool_release(struct pinned_pool *pool, size_t keep);
 
-/* Waits for all streams, and gives everything back. Unlocks. */
+/* Waits for all work that uses the pool's memory, live or not. Unlocks. */
+int pool_finish(struct pinned_pool *pool);
+
+/* Gives everything back, which leaves the pool fit only to be freed. Unlocks. */
 int pool_release_all(struct pinned_pool *pool);
 
 /* reserve.c */

@@ -88,8 +88,10 @@ static int block_poll(struct pinned_pool *pool, uintptr_t addr)
 		err = cuda_check(lane->failure, "work on the stream") ?: -EAGAIN;
 		if (err == -EAGAIN && stamp > lane->fenced) {
 			lane_hold(lane);
-			lane_fence_blind(pool, lane, FENCE_BLOCKING);
+			err = lane_fence_blind(pool, lane, FENCE_BLOCKING);
 			lane_put(lane);
+			if (!err || err == -EALREADY || err == -EBUSY)
+				err = -EAGAIN;
 		}
 	}
 	return err;
@@ -120,7 +122,7 @@ int pinned_wait(struct pinned_pool *pool, const void *ptr, int timeout_ms)
 	if (err || !ptr)
 		return err;
 	pool_lock(pool);
-	err = block_wait(pool, (uintptr_t)ptr, timeout_ms);
+	err = ERROR_IF_FAILED(block_wait(pool, (uintptr_t)ptr, timeout_ms));
 	pool_unlock(pool);
 	return err;
 }

@@ -203,18 +203,26 @@ int pinned_trim(struct pinned_pool *pool, size_t keep)
 	return err;
 }
 
-/* Polling cannot tell work that is running from a broken context, so let the driver wait. */
-static void lanes_finish(struct pinned_pool *pool)
+int pool_finish(struct pinned_pool *pool)
 {
 	struct lane *lane;
+	int err = 0;
 
+	caches_drain(pool);
+	blocks_stamp(pool);
 	list_for_each(lane, &pool->lanes, link) {
 		lane_hold(lane);
 		lane_finish(pool, lane);
-		if (lane_fence_blind(pool, lane, FENCE_BLOCKING))
+		if (!lane_fence_blind(pool, lane, FENCE_BLOCKING))
 			lane_finish(pool, lane);
 		lane_put(lane);
+		/* No work runs in a context that is broken or gone. */
+		if (lane_needs_fence(lane) && !lane->failure && !cuda_exiting())
+			err = error_set(
+				EBUSY,
+				"streams that use the pool cannot be waited for now; end any graph capture first");
 	}
+	return err;
 }
 
 int pool_release_all(struct pinned_pool *pool)
@@ -223,9 +231,6 @@ int pool_release_all(struct pinned_pool *pool)
 	struct heap_range *range;
 	struct view *view;
 	int err = 0;
-
-	blocks_stamp(pool);
-	lanes_finish(pool);
 
 	while ((view = view_first(pool))) {
 		operation_begin(pool);

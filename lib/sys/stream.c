@@ -217,7 +217,7 @@ int context_fence(CUcontext ctx, CUevent event, bool may_block)
 	/* An event that is unused or complete goes on reading as complete. */
 	if (result == CUDA_ERROR_NOT_SUPPORTED && may_block)
 		result = cuda.ctx_sync();
-	return result ? -EIO : 0;
+	return cuda_check(result, "fencing the context");
 }
 
 void pinned_capture_begin(void)
