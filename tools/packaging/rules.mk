@@ -1,0 +1,41 @@
+# SPDX-License-Identifier: MIT
+
+PKGCONFIGDIR ?= $(LIBDIR)/pkgconfig
+CMAKEDIR = $(LIBDIR)/cmake/libpinned
+MAN_PAGES := $(wildcard Documentation/man/*.[37])
+
+# Usage: $(call install_template,NAME,DIR) fills in tools/packaging/NAME.in.
+# Done at install time, as PREFIX may differ from that of the build.
+define install_template
+	install -d -m 755 $(DESTDIR)$(2)
+	@sed -e 's|@VERSION@|$(VERSION)|' -e 's|@SONAME@|$(LIB_SONAME)|' \
+		-e 's|@PREFIX@|$(PREFIX)|' -e 's|@INCLUDEDIR@|$(INCLUDEDIR)|' \
+		-e 's|@PC_LIBDIR@|$(patsubst $(PREFIX)/%,$${prefix}/%,$(LIBDIR))|' \
+		-e 's|@PC_INCLUDEDIR@|$(patsubst $(PREFIX)/%,$${prefix}/%,$(INCLUDEDIR))|' \
+		-e "s|@LIB_TO_INCLUDE@|$$(realpath -ms --relative-to=$(LIBDIR) $(INCLUDEDIR))|" \
+		-e 's|@LIBS@|$(LIB_LDLIBS)|' -e 's|@LIBS_LIST@|$(subst $() ,;,$(LIB_LDLIBS))|' \
+		tools/packaging/$(1).in >$(DESTDIR)$(2)/$(1)
+	chmod 644 $(DESTDIR)$(2)/$(1)
+endef
+
+.PHONY: install-lib install-man
+
+install: install-lib install-man
+
+install-lib: $(LIB_SHARED) $(LIB_STATIC)
+	install -D -m 644 -t $(DESTDIR)$(INCLUDEDIR) lib/include/pinned.h
+	install -D -m 644 -t $(DESTDIR)$(LIBDIR) $(LIB_STATIC)
+	install -m 755 -t $(DESTDIR)$(LIBDIR) $(LIB_SHARED).$(VERSION)
+	ln -sf libpinned.so.$(VERSION) $(DESTDIR)$(LIBDIR)/$(LIB_SONAME)
+	ln -sf $(LIB_SONAME) $(DESTDIR)$(LIBDIR)/libpinned.so
+	$(call install_template,libpinned.pc,$(PKGCONFIGDIR))
+	$(call install_template,libpinned-config.cmake,$(CMAKEDIR))
+	$(call install_template,libpinned-config-version.cmake,$(CMAKEDIR))
+	@# The dynamic linker knows /usr/local/lib only through its cache.
+	@if [ -z "$(DESTDIR)" ] && [ -w /etc/ld.so.cache ] && \
+		grep -qsxF $(abspath $(LIBDIR)) /etc/ld.so.conf /etc/ld.so.conf.d/*.conf; then \
+		echo ldconfig; PATH=$$PATH:/sbin ldconfig; \
+	fi
+
+install-man:
+	tools/packaging/install-man.sh $(DESTDIR)$(MANDIR) $(MAN_PAGES)
