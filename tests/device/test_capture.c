@@ -294,6 +294,55 @@ static void a_capture_seen_by_one_pool_is_safe_from_another(void **state)
 	pool_finish(pool);
 }
 
+/* A stream that is made for one capture is never passed to the pool again. */
+static void a_finished_capture_strands_no_memory(void **state)
+{
+	struct pinned_pool *pool = pool_capped(2 * SIZE);
+	CUstream first = stream_new(), second = stream_new();
+	void *block;
+	CUgraphExec graph = graph_with_scratch(pool, stream_new(), &block);
+
+	assert_ok(pinned_free_async(pool, block_new_on(pool, SIZE, first), first));
+	block_new_on(pool, SIZE, second);
+	assert_cuda(cuGraphExecDestroy(graph));
+	pool_finish(pool);
+}
+
+static void destroy_waits_for_work_after_a_finished_capture(void **state)
+{
+	struct pinned_pool *pool = pool_capped(SIZE), *capturing = pool_capped(SIZE);
+	CUstream stream = stream_new();
+	void *block;
+	CUgraphExec graph = graph_with_scratch(capturing, stream_new(), &block);
+
+	block = block_new_on(pool, SIZE, stream);
+	fake_cuda_delay(stream, 100);
+	assert_cuda(fake_cuda_use(stream, block, SIZE));
+	assert_ok(pinned_free_async(pool, block, stream));
+	assert_ok(pinned_pool_destroy(pool));
+	assert_cuda(cuGraphExecDestroy(graph));
+	pool_finish(capturing);
+}
+
+/* It may wait, refuse or keep the memory; it may not unmap it under the kernel. */
+static void destroy_during_a_capture_unmaps_nothing_in_use(void **state)
+{
+	struct pinned_pool *pool = pool_capped(SIZE);
+	CUstream stream = stream_new();
+	void *block = block_new_on(pool, SIZE, stream);
+	int result;
+
+	fake_cuda_delay(stream, 100);
+	assert_cuda(fake_cuda_use(stream, block, SIZE));
+	assert_ok(pinned_free_async(pool, block, stream));
+	pinned_capture_begin();
+	result = pinned_pool_destroy(pool);
+	pinned_capture_end();
+	assert_cmp(fake_cuda_violations(FAKE_CUDA_ANY), ==, 0);
+	if (result)
+		pool_finish(pool);
+}
+
 static void a_ruined_capture_gives_its_memory_back(void **state)
 {
 	struct pinned_pool *pool = pool_capped(2 * SIZE);
@@ -336,6 +385,9 @@ int main(void)
 		cmocka_unit_test(running_out_during_capture_is_a_plain_error),
 		cmocka_unit_test(an_announced_capture_survives_other_threads),
 		cmocka_unit_test(a_capture_seen_by_one_pool_is_safe_from_another),
+		cmocka_unit_test(a_finished_capture_strands_no_memory),
+		cmocka_unit_test(destroy_waits_for_work_after_a_finished_capture),
+		cmocka_unit_test(destroy_during_a_capture_unmaps_nothing_in_use),
 		cmocka_unit_test(a_ruined_capture_gives_its_memory_back),
 		cmocka_unit_test(a_graph_may_be_destroyed_after_its_pool),
 	};

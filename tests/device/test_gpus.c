@@ -25,9 +25,12 @@ static void thread_uses_all_calls(unsigned int index, void *pool)
 	assert_ok(pinned_free_async(pool, block, NULL));
 	assert_ok(pinned_free(pool, private_block_new(priv, SIZE, NULL)));
 	assert_ok(pinned_private_release(priv));
-	assert_ok(pinned_reserve(pool, 8 * SIZE, 0));
 	assert_ok(pinned_pool_memory(pool, &free_bytes, &total));
-	assert_ok(pinned_trim(pool, 0));
+	/* On one thread only, as a trim stops another thread's reserve. */
+	if (!index) {
+		assert_ok(pinned_reserve(pool, 8 * SIZE, 0));
+		assert_ok(pinned_trim(pool, 0));
+	}
 	assert_null(context_now());
 }
 

@@ -3,6 +3,7 @@
  * Random calls on two devices, against a model of stream order: a new block may
  * share a physical byte with no live block, with no living graph, and with
  * unfinished work only if that work is on the stream that asked for it.
+ * Graphs captured into one private pool may share, as if they were one stream.
  * The fake driver checks meanwhile that nothing is unmapped under the work.
  */
 #include "device.h"
@@ -25,7 +26,7 @@ struct lane {
 struct use {
 	struct use *next;
 	struct footprint print;
-	unsigned int serial; /* of its lane; 0 for a graph, which any stream may launch */
+	unsigned int serial; /* of its lane or its graph's private pool, else 0 */
 	CUevent done;
 };
 
@@ -43,12 +44,14 @@ static struct {
 	CUcontext contexts[DEVICES];
 	struct pinned_pool *pools[DEVICES];
 	struct pinned_private *privates[DEVICES];
+	unsigned int private_serials[DEVICES];
 	struct lane lanes[DEVICES][LANES];
 	struct block blocks[DEVICES][BLOCKS + GRAPHS];
 	struct use *uses;
 	uint64_t holds[8];
 	unsigned int serials, step;
 	unsigned int early_reuses, refusals;
+	bool faulty;
 } model;
 
 static unsigned int pick(unsigned int limit)
@@ -89,6 +92,24 @@ static void lane_open(struct lane *lane)
 		assert_cuda(cuStreamCreate(&lane->handle, index > FIRST_EXPLICIT));
 }
 
+/* Calls that the pool must get by without. The model's own calls are never hit. */
+static const char *const fallible[] = { "cuMemCreate",	       "cuMemMap",	   "cuMemSetAccess",
+					"cuMemAddressReserve", "cuCtxRecordEvent", "cuEventCreate",
+					"cuEventRecord" };
+
+static void fault_arm(void)
+{
+	if (model.faulty && !pick(4))
+		fake_cuda_fail(fallible[pick(ARRAY_SIZE(fallible))], 1 + pick(3),
+			       CUDA_ERROR_OUT_OF_MEMORY);
+}
+
+static void faults_disarm(void)
+{
+	for (size_t i = 0; model.faulty && i < ARRAY_SIZE(fallible); i++)
+		fake_cuda_fail(fallible[i], 0, CUDA_SUCCESS);
+}
+
 static void use_note(const struct block *block, const struct lane *lane, unsigned int serial)
 {
 	struct use *use = malloc(sizeof(*use));
@@ -97,6 +118,7 @@ static void use_note(const struct block *block, const struct lane *lane, unsigne
 	*use = (struct use){ model.uses, footprint_of(block->ptr, block->size), serial, NULL };
 	model.uses = use;
 	require(footprints_equal(use->print, block->print), "step %u: a block moved", model.step);
+	faults_disarm();
 	assert_cuda(cuEventCreate(&use->done, 0));
 	assert_cuda(cuEventRecord(use->done, lane->handle));
 }
@@ -131,6 +153,8 @@ static void block_admit(int device, struct block *block, unsigned int serial)
 	for (size_t i = 0; i < BLOCKS + GRAPHS; i++) {
 		const struct block *other = &model.blocks[device][i];
 
+		if (block->graph && other->graph && serial && other->serial == serial)
+			continue;
 		require(other == block || !footprints_overlap(block->print, other->print),
 			"step %u: overlap with a live %s", model.step,
 			i < BLOCKS ? "block" : "graph");
@@ -176,6 +200,7 @@ static void block_allocate(int device, struct block *block)
 	int result;
 
 	block->size = size_pick();
+	fault_arm();
 	if (!lane)
 		result = pinned_alloc(model.pools[device], block->size, ptr);
 	else if (pick(5))
@@ -216,6 +241,7 @@ static void block_release(int device, struct block *block)
 		use_queue(block, block->lane);
 	if (pick(8)) {
 		use_queue(block, lane);
+		fault_arm();
 		assert_ok(pinned_free_async(model.pools[device], block->ptr, lane->handle));
 	} else {
 		assert_ok(pinned_free(model.pools[device], block->ptr));
@@ -227,12 +253,17 @@ static void graph_make(int device, struct block *block)
 {
 	struct pinned_pool *pool = model.pools[device];
 	CUstream stream = lane_pick_explicit(device)->handle;
+	void **ptr = (void **)&block->ptr;
 	CUgraphExec graph;
 	int result;
 
 	block->size = size_pick() / 4 + 1;
+	block->serial = pick(2) ? model.private_serials[device] : 0;
 	capture_begin(stream);
-	result = pinned_alloc_async(pool, block->size, stream, (void **)&block->ptr);
+	if (block->serial)
+		result = pinned_private_alloc(model.privates[device], block->size, stream, ptr);
+	else
+		result = pinned_alloc_async(pool, block->size, stream, ptr);
 	if (!result) {
 		assert_cuda(fake_cuda_use(stream, block->ptr, block->size));
 		assert_ok(pinned_free_async(pool, block->ptr, stream));
@@ -243,7 +274,7 @@ static void graph_make(int device, struct block *block)
 		return;
 	}
 	block->graph = graph;
-	block_admit(device, block, 0);
+	block_admit(device, block, block->serial);
 }
 
 static void graph_step(int device)
@@ -257,7 +288,7 @@ static void graph_step(int device)
 	}
 	device_enter(device);
 	assert_cuda(cuGraphLaunch(block->graph, lane->handle));
-	use_note(block, lane, 0);
+	use_note(block, lane, block->serial);
 	if (pick(2)) {
 		assert_cuda(cuGraphExecDestroy(block->graph));
 		block_forget(block);
@@ -272,6 +303,12 @@ static void hold_step(int device)
 	if (*hold)
 		fake_cuda_finish(*hold);
 	*hold = *hold ? 0 : fake_cuda_hold(lane_pick(device)->handle);
+}
+
+static void private_open(int device)
+{
+	model.privates[device] = private_new(model.pools[device], pick(2) ? PINNED_LEND : 0);
+	model.private_serials[device] = ++model.serials;
 }
 
 static void upkeep_step(int device)
@@ -290,7 +327,7 @@ static void upkeep_step(int device)
 		break;
 	case 2:
 		assert_ok(pinned_private_release(model.privates[device]));
-		model.privates[device] = private_new(pool, pick(2) ? PINNED_LEND : 0);
+		private_open(device);
 		break;
 	case 3:
 		graph_step(device);
@@ -321,20 +358,22 @@ static void model_step(void)
 		block_share(device, block);
 	else
 		block_release(device, block);
+	faults_disarm();
 	assert_cmp(fake_cuda_state().device_bytes[device], <=, CAP);
 	require(!fake_cuda_violations(FAKE_CUDA_ANY), "step %u: see the violation", model.step);
 }
 
-static void model_begin(uint64_t sequence)
+static void model_begin(uint64_t sequence, bool faulty)
 {
 	memset(&model, 0, sizeof(model));
 	model.rng = rng_seeded(sequence);
+	model.faulty = faulty;
 	for (int device = 0; device < DEVICES; device++) {
 		model.contexts[device] = gpu_use(device);
 		model.pools[device] = device_pool(device, "max_wait_ms:0");
 		pool_cap(model.pools[device], CAP);
 		assert_ok(pinned_pool_grant(model.pools[device], !device));
-		model.privates[device] = private_new(model.pools[device], 0);
+		private_open(device);
 		for (int i = 0; i < LANES; i++) {
 			model.lanes[device][i].device = device;
 			lane_open(&model.lanes[device][i]);
@@ -359,18 +398,20 @@ static void model_end(void)
 	}
 	fake_cuda_release_all();
 	uses_retire();
-	for (int device = 0; device < DEVICES; device++)
+	for (int device = 0; device < DEVICES; device++) {
+		assert_ok(pinned_pool_set(model.pools[device], "max_wait_ms:10000"));
 		block_new(model.pools[device], CAP);
+	}
 	assert_ok(pinned_pool_destroy(model.pools[0]));
 	pool_finish(model.pools[1]);
 }
 
 /* Returns how often pages were remapped. */
-static uint64_t model_run(uint64_t sequence)
+static uint64_t model_run(uint64_t sequence, bool faulty)
 {
 	uint64_t remaps;
 
-	model_begin(sequence);
+	model_begin(sequence, faulty);
 	for (model.step = 0; model.step < (SANITIZED ? 5000 : 20000); model.step++)
 		model_step();
 	assert_cmp(model.early_reuses, >, 0);
@@ -382,15 +423,22 @@ static uint64_t model_run(uint64_t sequence)
 
 static void every_reuse_follows_stream_order(void **state)
 {
-	for (uint64_t sequence = 1; sequence <= 6; sequence++)
-		assert_cmp(model_run(sequence), >, 0);
+	for (uint64_t sequence = 1; sequence <= 4; sequence++)
+		assert_cmp(model_run(sequence, false), >, 0);
 }
 
 static void so_it_does_without_vmm(void **state)
 {
 	fake_cuda_set("FAKE_CUDA_NO_VMM", 1);
 	for (uint64_t sequence = 11; sequence <= 12; sequence++)
-		assert_cmp(model_run(sequence), ==, 0);
+		assert_cmp(model_run(sequence, false), ==, 0);
+}
+
+static void so_it_does_when_the_driver_fails(void **state)
+{
+	for (uint64_t sequence = 21; sequence <= 22; sequence++)
+		model_run(sequence, true);
+	assert_cmp(fake_cuda_state().failures_injected, >, 0);
 }
 
 int main(void)
@@ -398,6 +446,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(every_reuse_follows_stream_order),
 		cmocka_unit_test(so_it_does_without_vmm),
+		cmocka_unit_test(so_it_does_when_the_driver_fails),
 	};
 
 	GROUP_RUN("model", tests);

@@ -197,7 +197,10 @@ static void the_error_gives_the_figures(void **state)
 	void *cached = block_new(pool, 100 * MIB), *block;
 
 	block_new(pool, 300 * MIB);
-	block_free_busy(pool, block_new_on(pool, 200 * MIB, stream), 200 * MIB, stream);
+	block = block_new(pool, 200 * MIB);
+	fake_cuda_hold(stream);
+	assert_ok(pinned_record_work(pool, block, stream));
+	assert_ok(pinned_free(pool, block));
 	assert_ok(pinned_free(pool, cached));
 	assert_error(pinned_alloc(pool, 900 * MIB, &block), ENOMEM, NULL);
 	for (size_t i = 0; i < ARRAY_SIZE(words); i++)

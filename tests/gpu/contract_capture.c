@@ -251,6 +251,31 @@ static void streams_join_a_capture_through_events(void **state)
 	expect_ok(cuGraphExecDestroy(capture_end(origin)));
 }
 
+/* It tells when the capture has ended, without the handle of any of the user's streams. */
+static void an_idle_stream_may_watch_a_capture(void **state)
+{
+	CUstream origin = stream_new(), watcher = stream_new();
+	CUdeviceptr buffer = (CUdeviceptr)gpu_buffer(GRANULE);
+	CUevent event = event_new();
+
+	for (int work = 0; work < 4; work++) {
+		CUgraph graph = NULL;
+
+		capture_begin(origin);
+		if (work & 1)
+			expect_ok(cuMemsetD8Async(buffer, 1, GRANULE, origin));
+		expect_ok(cuEventRecord(event, origin));
+		expect_ok(cuStreamWaitEvent(watcher, event, 0));
+		if (work & 2)
+			expect_ok(cuMemsetD8Async(buffer, 2, GRANULE, origin));
+		expect(capture_id(watcher, NULL), capture_id(origin, NULL));
+		expect_ok(cuStreamEndCapture(origin, &graph));
+		expect(capture_id(watcher, NULL), 0);
+		expect_ok(cuStreamSynchronize(watcher));
+		expect_ok(cuGraphDestroy(graph));
+	}
+}
+
 static void count_call(void *calls)
 {
 	++*(atomic_int *)calls;
@@ -291,6 +316,7 @@ void contract_capture_run(void)
 	const struct CMUnitTest tests[] = {
 		CONTRACT(calls_during_another_threads_capture),
 		CONTRACT(streams_join_a_capture_through_events),
+		CONTRACT(an_idle_stream_may_watch_a_capture),
 		CONTRACT(a_user_object_outlives_the_graphs_launches),
 	};
 

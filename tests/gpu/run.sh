@@ -80,6 +80,7 @@ for backend in kmod hugetlb thp pages driver; do
 	job "pool-host-$backend" "$(backend_obstacle "$backend")" \
 		TEST_FILTER=host/ PINNED_CONF="backend:$backend" "${contract[@]}"
 done
+wait
 # The library asks the driver questions whose answer is an error code, so those are not findings.
 job compute-sanitizer "$([[ -n $sanitizer ]] || echo "it is not installed")" \
 	TEST_NO_FORK=1 TEST_SMALL=1 "$sanitizer" --error-exitcode 1 --report-api-errors no \

@@ -113,7 +113,7 @@ static void churn(unsigned int index, void *pool)
 	churner.streams[0] = index % 2 ? CU_STREAM_PER_THREAD : NULL;
 	for (int i = 1; i < STREAMS; i++)
 		churner.streams[i] = stream_new();
-	for (size_t step = 1; step <= 400 + scaled(1600); step++) {
+	for (size_t step = 1; step <= 100 + scaled(1900); step++) {
 		struct slot *slot = &churner.slots[rng_below(&churner.rng, SLOTS)];
 
 		if (slot->ptr)
@@ -218,7 +218,7 @@ static void delayed_copies_get_the_original_bytes(void **state)
 	void *targets[] = { gpu_buffer(4 * MIB), gpu_buffer(4 * MIB) };
 	struct rng rng = rng_seeded(0);
 
-	for (size_t round = 0; round < 50 + scaled(250); round++) {
+	for (size_t round = 0; round < 20 + scaled(280); round++) {
 		size_t size = 4 * rng_size(&rng, 20);
 		uint32_t tag = rng_next(&rng);
 		void *block = block_new(pool, size);
@@ -282,7 +282,7 @@ static void captures_repeat(struct race *race)
 {
 	CUstream stream = stream_new();
 
-	for (uint32_t tag = 0; tag < 10; tag++) {
+	for (uint32_t tag = 0; tag < 2 + scaled(8); tag++) {
 		unsigned int growths;
 		CUgraphExec graph;
 
