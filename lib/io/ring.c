@@ -34,10 +34,8 @@ static void ring_unfix(struct io_ring *ring)
 	memset(ring->fixed, 0, sizeof(ring->fixed));
 }
 
-/* Closing alone would leave the buffers pinned for as long as a forked child has the ring. */
 static void ring_close(struct io_ring *ring)
 {
-	ring_unfix(ring);
 	io_uring_queue_exit(&ring->uring);
 	free(ring);
 }
@@ -73,16 +71,11 @@ static int ring_borrow(struct io_rings *rings, struct io_ring **ring)
 		} else if (rings->count >= rings->limit) {
 			pthread_cond_wait(&rings->returned, &rings->lock);
 		} else {
-			rings->count++;
-			pthread_mutex_unlock(&rings->lock);
 			err = ring_open(ring);
-			pthread_mutex_lock(&rings->lock);
-			if (err && --rings->count) {
+			rings->count += !err;
+			if (err && rings->count) {
 				rings->limit = rings->count;
 				err = 0;
-			} else if (err) {
-				rings->limit = IO_MAX_RINGS;
-				pthread_cond_broadcast(&rings->returned);
 			}
 		}
 	}
@@ -90,12 +83,14 @@ static int ring_borrow(struct io_rings *rings, struct io_ring **ring)
 	return err;
 }
 
-static void ring_return(struct io_rings *rings, struct io_ring *ring, bool broken)
+static void ring_return(struct io_rings *rings, struct io_ring *ring, bool discard)
 {
-	if (broken)
-		ring_close(ring);
+	/* Closing alone would leave the buffers pinned while a forked child has the ring. */
+	if (discard)
+		ring_unfix(ring);
 	pthread_mutex_lock(&rings->lock);
-	if (broken) {
+	if (discard) {
+		ring_close(ring);
 		rings->count--;
 		pthread_cond_broadcast(&rings->returned);
 	} else {
