@@ -181,7 +181,9 @@ static int traces_load(struct run *run)
 
 static int gpu_start(struct run *run)
 {
-	if (cuda_load() && run->device < 0) {
+	if (cuda_load()) {
+		if (run->device >= 0)
+			return cli_fail_library();
 		cli_note("no GPU, so only unregistered host memory is measured: %s",
 			 pinned_last_error());
 		return CLI_OK;

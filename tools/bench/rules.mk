@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: MIT
 #
 # `pinned bench`, and the plug-in through which it measures PyTorch.
-#   make bench [BENCH_ARGS="cold --repeat 5"] [TORCH_PYTHON=path/to/python]
+#   make bench [BENCH_ARGS="cold --repeat 5"] [GPU_PYTHON=path/to/python]
 
 BENCH_OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(wildcard tools/bench/*.c))
 BENCH_TORCH := $(BUILD)/bin/pinned-bench-torch.so
@@ -14,8 +14,8 @@ $(BENCH_OBJECTS): BASE_CPPFLAGS += -Itools
 TORCH_FIND := import importlib.util as u, os; s = u.find_spec("torch"); \
 	d = s and os.path.dirname(s.origin); \
 	print(d if d and os.path.exists(d + "/lib/libtorch_cuda.so") else "")
-TORCH_PYTHON ?= $(PYTHON) $(VENV)/bin/python
-TORCH_DIR = $(firstword $(foreach p,$(TORCH_PYTHON),$(shell $(p) -c '$(TORCH_FIND)' 2>/dev/null)))
+TORCH_DIR = $(firstword $(foreach p,$(GPU_PYTHON) $(PYTHON), \
+	$(shell $(p) -c '$(TORCH_FIND)' 2>/dev/null)))
 
 .PHONY: bench-torch bench-run
 
@@ -24,7 +24,7 @@ bench-torch:
 	@mkdir -p $(dir $(BENCH_TORCH))
 	@rm -f $(BENCH_TORCH); torch='$(TORCH_DIR)'; \
 	if [ -z "$$torch" ]; then \
-		echo "No PyTorch with CUDA was found; name its interpreter with TORCH_PYTHON="; \
+		echo "No PyTorch with CUDA was found; name its interpreter with GPU_PYTHON="; \
 	else \
 		echo "Building $(BENCH_TORCH) against $$torch"; \
 		$(CXX) -std=c++17 -O2 -fPIC -shared -Wall -Wextra $(if $(WERROR),-Werror) -Itools \

@@ -15,10 +15,10 @@
 #include "base/size.h"
 #include "doctor.h"
 #include "gpu.h"
+#include "module.h"
 #include "sys/limits.h"
 #include "sys/sysfile.h"
 
-#define MODULE_DEVICE "/dev/pinned"
 #define LOW_MEMORY (256 * MIB)
 #define FEW_DESCRIPTORS 64
 
@@ -120,20 +120,24 @@ static void driver_check(struct doctor *doctor, const struct machine *machine)
 
 static void module_check(struct doctor *doctor)
 {
-	const char *state = "loaded";
+	static struct module_nodes nodes;
+	uint64_t reserved = 0, free_bytes = 0;
 	struct check *check;
-	int err = access(MODULE_DEVICE, R_OK | W_OK) ? errno : 0;
 
-	if (err && access("/sys/kernel/pinned", F_OK))
-		state = "not loaded (it is optional)";
-	else if (err)
-		state = "loaded, but this process cannot open " MODULE_DEVICE;
-	check = check_add(doctor, "module", "%s", state);
-	if (!check_fallback(doctor, check, PINNED_FALLBACK_KMOD, VERDICT_NOTE) && err)
+	module_nodes_read(&nodes);
+	if (!nodes.count) {
 		check_flag(
-			check, VERDICT_NOTE,
-			"for pages zeroed ahead of time, load the module, get access to " MODULE_DEVICE
-			" and run `pinned reserve`");
+			check_add(doctor, "module", "not loaded (it is optional)"), VERDICT_NOTE,
+			"for pages that are zeroed ahead of time, run `modprobe pinned` and `pinned reserve SIZE` as root");
+		return;
+	}
+	for (size_t i = 0; i < nodes.count; i++) {
+		reserved += nodes.at[i].bytes[MODULE_RESERVED];
+		free_bytes += nodes.at[i].bytes[MODULE_FREE];
+	}
+	check = check_add(doctor, "module", "loaded; %s free of %s reserved", SIZE_TEXT(free_bytes),
+			  SIZE_TEXT(reserved));
+	check_fallback(doctor, check, PINNED_FALLBACK_KMOD, VERDICT_WARNING);
 }
 
 static void hugetlb_check(struct doctor *doctor, const struct machine *machine)
@@ -202,8 +206,8 @@ static void memory_check(struct doctor *doctor, const struct machine *machine)
 	struct check *check;
 
 	limits_memory(&machine->cgroups, &machine->topology, &room);
-	check = check_add(doctor, "memory", "%s available of %s; the limit is %s",
-			  SIZE_TEXT(room.available), SIZE_TEXT(room.total), room.limit);
+	check = check_add(doctor, "memory", "%s available within %s", SIZE_TEXT(room.available),
+			  room.limit);
 	if (room.available < LOW_MEMORY)
 		check_flag(check, VERDICT_WARNING, "free some memory, or raise that limit");
 }

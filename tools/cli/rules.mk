@@ -13,3 +13,11 @@ $(CLI): $(CLI_SOURCES:%.c=$(BUILD)/%.o) $(LIB_INTERNAL)
 install: install-cli
 install-cli: $(CLI)
 	install -D -m 755 $(CLI) $(DESTDIR)$(BINDIR)/pinned
+	install -D -m 644 Documentation/man/pinned.1 $(DESTDIR)$(MANDIR)/man1/pinned.1
+	install -D -m 644 tools/cli/pinned.bash \
+		$(DESTDIR)$(DATADIR)/bash-completion/completions/pinned
+
+.PHONY: lint-completion
+LINT_TARGETS += lint-completion
+lint-completion:
+	@shellcheck tools/cli/pinned.bash

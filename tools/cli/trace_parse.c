@@ -231,7 +231,7 @@ static int event_append(struct parser *parser, const struct trace_event *event)
 {
 	struct trace *trace = parser->trace;
 
-	if (trace->count == parser->capacity) {
+	if (!trace->events || trace->count == parser->capacity) {
 		size_t capacity = MAX(2 * parser->capacity, 1024);
 		struct trace_event *events = reallocarray(trace->events, capacity, sizeof(*events));
 
@@ -383,12 +383,23 @@ static int layout_find(struct parser *parser)
 	return 0;
 }
 
+/* A row whose first cell a spreadsheet has turned into #N/A, #REF! or ##### is no comment. */
+static bool is_comment(const char *text)
+{
+	size_t length;
+
+	if (*text != '#')
+		return !strncmp(text, "```", 3);
+	length = strspn(text, "ABCDEFGHIJKLMNOPQRSTUVWXYZ#/0!?");
+	return length < 4 || !text[length] || !strchr(SEPARATORS, text[length]);
+}
+
 static int line_parse(struct parser *parser)
 {
 	const char *start = parser->csv.text + strspn(parser->csv.text, " \t");
 	int err;
 
-	if (*start == '#' || !start[strspn(start, " \"" SEPARATORS)])
+	if (is_comment(start) || !start[strspn(start, " \"" SEPARATORS)])
 		return 0;
 	if (!parser->separator)
 		return layout_find(parser);

@@ -1,0 +1,87 @@
+# SPDX-License-Identifier: MIT
+"""The benchmark's reports, without a GPU. Nothing here depends on how fast anything is."""
+
+import statistics
+from xml.etree import ElementTree
+
+import pytest
+
+SMALL = ["--size", "32M", "--repeat", "2"]
+
+
+@pytest.fixture(scope="module")
+def full_run(pinned, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bench")
+    trace, chart = folder / "tiny.csv", folder / "chart.svg"
+    trace.write_text("1,0,allocate,0x100,4096,0\n")
+    report = pinned.json("bench", *SMALL, "--trace", trace, "--svg", chart, gpu=False)
+    return report, {metric["id"]: metric for metric in report["metrics"]}, chart
+
+
+def test_the_fake_driver_is_not_timed(pinned):
+    assert "fake" in pinned.error("bench", *SMALL)
+
+
+def test_every_section_reports(full_run):
+    report, metrics, _ = full_run
+    sections = {name.split(".")[0] for name in metrics}
+    assert sections == {"cold", "host", "device", "scale", "copy", "trace"}
+    assert len(metrics) == len(report["metrics"])
+    assert (report["gpu"], report["torch"], report["size_bytes"]) == (None, None, 32 << 20)
+
+
+def test_what_needs_a_gpu_has_no_figure(full_run):
+    _, metrics, _ = full_run
+    ours, *rivals = metrics["cold.block"]["rows"]
+    assert ours["not_measured"] is None
+    for row in rivals + metrics["device.4k.1"]["rows"] + metrics["cold.register"]["rows"]:
+        assert (row["not_measured"], row["median"], row["lead"]) == ("no GPU", None, None)
+    assert metrics["cold.block"]["targets"] == []
+
+
+@pytest.mark.parametrize(("name", "count"), [("cold.reserve", 2), ("host.1024k.8", 6)])
+def test_summary_matches_the_samples(full_run, name, count):
+    row = full_run[1][name]["rows"][0]
+    assert len(row["samples"]) == count
+    assert row["median"] == pytest.approx(statistics.median(row["samples"]))
+    assert 0 < row["min"] == min(row["samples"]) and row["max"] == max(row["samples"])
+
+
+def test_a_target_is_judged_by_the_medians(full_run):
+    metric = full_run[1]["scale.host"]
+    small, middle, large = (row["median"] for row in metric["rows"])
+    (target,) = metric["targets"]
+    assert target["value"] == pytest.approx(max(middle / small, large / middle))
+    assert target["met"] == (target["value"] <= target["at_most"])
+
+
+def test_chart_shows_only_what_was_measured(full_run):
+    text = "".join(ElementTree.parse(full_run[2]).getroot().itertext())
+    assert "One pinned block of 32 MiB" in text and "No GPU" in text
+    assert "cudaHostAlloc" not in text
+
+
+def test_sections_can_be_chosen(pinned):
+    result = pinned.run("bench", *SMALL, "Cold, COPY", gpu=False)
+    assert "Reserving 32 MiB" in result.stdout and "Copying" in result.stdout
+    assert "Warm" not in result.stdout
+    assert "not measured: no GPU" in result.stdout
+
+
+def test_a_failed_measurement_fails_the_run(pinned):
+    env = {"PINNED_CONF": "host_max:32M"}
+    report = pinned.json("bench", "host", "--size=20M", "--repeat=1", status=1, gpu=False, env=env)
+    rows = {metric["id"]: metric["rows"][0] for metric in report["metrics"]}
+    assert "host_max" in rows["host.16384k.8"]["not_measured"]
+    assert rows["host.4k.1"]["median"] > 0
+
+
+def test_refusals_come_before_any_measuring(pinned, tmp_path):
+    def error(*args, **options):
+        return pinned.error("bench", *args, gpu=False, **options)
+
+    assert "too large" in error("--size", "900T")
+    assert "cuInit" in error("--device", "0")
+    assert "cannot write" in error("--svg", tmp_path / "no" / "a.svg")
+    assert "line 1" in error("--trace", "-", text="1,0,allocate,0x100,big,0\n")
+    assert "colour" in error(env={"PINNED_CONF": "colour:blue"})
