@@ -194,7 +194,7 @@ int fault_begin(struct fault *fault)
 int fault_end(struct fault *fault)
 {
 	promised -= fault->promised;
-	switch (fault->failure) {
+	switch (atomic_load(&fault->failure)) {
 	case 0:
 		return 0;
 	case ECANCELED:
@@ -204,7 +204,8 @@ int fault_end(struct fault *fault)
 	case ENOMEM:
 		return error_set(
 			ENOMEM,
-			"memory ran out while %s was being faulted; something else took it, or a cgroup limits it",
+			"%s ran out while %s was being faulted; something else took it, or a cgroup limits it",
+			fault->store && !fault_is_ordinary(fault) ? "hugetlb memory" : "memory",
 			SIZE_TEXT(fault->size));
 	default:
 		errno = fault->failure;

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <linux/memfd.h>
+#include <stdio.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -75,18 +76,23 @@ static int kmod_fill(const struct store *store, const struct heap_range *claim, 
 	struct pinned_range_args args = { .offset = claim->addr,
 					  .size = claim->size,
 					  .node = node };
-	bool quota;
+	char where[32] = "";
 
 	if (!ioctl(store->fd, PINNED_IOC_FILL, &args))
 		return 0;
-	if (errno != ENOMEM && errno != EDQUOT)
+	if (errno == EDQUOT)
+		return error_set(
+			ENOMEM,
+			"%s is wanted and %s is available under the module's quota; raise /sys/kernel/pinned/user_quota_bytes",
+			SIZE_TEXT(claim->size), SIZE_TEXT(args.available));
+	if (errno != ENOMEM)
 		return error_errno("leasing from " KMOD_DEVICE);
-	quota = errno == EDQUOT;
+	if (node >= 0)
+		snprintf(where, sizeof(where), " on node %d", node);
 	return error_set(
-		ENOMEM, "%s is wanted and %s is available %s", SIZE_TEXT(claim->size),
-		SIZE_TEXT(args.available),
-		quota ? "under the module's quota; raise /sys/kernel/pinned/user_quota_bytes" :
-			"in the module's reserve; raise it with `pinned reserve`");
+		ENOMEM,
+		"%s is wanted and %s is available in the module's reserve%s; raise it with `pinned reserve`",
+		SIZE_TEXT(claim->size), SIZE_TEXT(args.available), where);
 }
 
 static int memfd_open(enum store_kind kind)

@@ -42,7 +42,10 @@ enum pinned_log_level {
 
 typedef void (*pinned_log_fn)(enum pinned_log_level level, const char *message, void *arg);
 
-/* Takes over the process's messages. NULL restores the default: warnings go to stderr. */
+/*
+ * Takes over the process's messages. NULL restores the default: warnings go to
+ * stderr. @fn may run on any thread, and must not reserve, trim or destroy a pool.
+ */
 void pinned_set_log(pinned_log_fn fn, void *arg);
 
 /* ---- Pools ---- */
@@ -236,8 +239,8 @@ int pinned_private_alloc(struct pinned_private *priv, size_t size, struct CUstre
 			 void **ptr);
 
 /*
- * Sends pinned_alloc_async() on @stream to @priv. While @stream is capturing,
- * so are the calls on every stream that has joined the capture.
+ * Sends pinned_alloc_async() on @stream to @priv. Called once @stream is
+ * capturing, it does so for every stream that joins the capture too.
  */
 int pinned_private_route(struct pinned_private *priv, struct CUstream_st *stream);
 int pinned_private_unroute(struct pinned_private *priv, struct CUstream_st *stream);

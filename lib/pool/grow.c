@@ -71,6 +71,7 @@ int pool_grow(struct pinned_pool *pool, size_t need, size_t want, const atomic_b
 		return err;
 	}
 	arena_keep(&pool->general, heap_add(&pool->heap, extent->span, extent->addr, extent->size));
+	growth.obtained.remappable = extent->span->grain;
 	reserved_add(pool, extent->size, &growth.obtained);
 	return 0;
 }

@@ -44,7 +44,7 @@ static int lane_create(struct pinned_pool *pool, const struct stream *stream,
 	struct lane *lane;
 	int err;
 
-	err = stream->capture ? 0 : stream_context(stream, &ctx);
+	err = stream_context(stream, &ctx);
 	if (err)
 		return err;
 

@@ -16,7 +16,7 @@ struct rescue {
 	struct supply supply;
 	uint64_t deadline;
 	unsigned int callbacks;
-	bool asked_extension, released, waited;
+	bool asked_extension, released, waited, merged;
 	char cause[ERROR_MAX];
 };
 
@@ -67,6 +67,27 @@ static bool rescue_borrow(struct request *request)
 	return false;
 }
 
+static void lane_take_over(struct pinned_pool *pool, struct lane *lane, struct heap_bin *bin)
+{
+	lane->unfenced_bytes += bin->bytes;
+	heap_move(&pool->heap, bin, UINT64_MAX, &lane->idle, lane_stamp(lane));
+}
+
+/* A grain that lies partly in each of two bins can be remapped once they are one. */
+static bool rescue_merge(struct rescue *rescue)
+{
+	struct request *request = rescue->request;
+	struct pinned_pool *pool = request->pool;
+	struct lane *lane = request->general_lane;
+
+	if (rescue->merged || !pool->on_device || !lane || lane_is_captured(lane) ||
+	    !lane->idle.bytes || !pool->general.clean.bytes)
+		return false;
+	rescue->merged = true;
+	lane_take_over(pool, lane, &pool->general.clean);
+	return true;
+}
+
 /* Takes over the idle memory of users' private pools. This needs no driver call. */
 static bool rescue_privates(struct request *request)
 {
@@ -75,13 +96,10 @@ static bool rescue_privates(struct request *request)
 	struct lane *lane;
 
 	list_for_each(lane, &pool->lanes, link) {
-		struct lane *to = request->general_lane;
-
 		if (!lane->idle.bytes || !lane->arena->id || !lane_is_sibling(request, lane) ||
 		    (lane->arena->captured && lane->arena->refs))
 			continue;
-		to->unfenced_bytes += lane->idle.bytes;
-		heap_move(&pool->heap, &lane->idle, UINT64_MAX, &to->idle, lane_stamp(to));
+		lane_take_over(pool, request->general_lane, &lane->idle);
 		any = true;
 	}
 	return any;
@@ -166,7 +184,7 @@ static bool rescue_wait(struct rescue *rescue)
 	struct pinned_pool *pool = request->pool;
 	/* The stream's own idle memory is worth waiting for only if it must be released to serve.
 	 */
-	bool own_too = request->no_views || pool->obtained.backend == PINNED_BACKEND_DEVICE_MALLOC;
+	bool own_too = request->no_views || !pool->obtained.remappable;
 
 	if (rescue->waited && clock_ns() >= rescue->deadline)
 		return false;
@@ -221,7 +239,7 @@ static bool rescue_step(struct rescue *rescue)
 			return true;
 		}
 		if (rescue_privates(rescue->request) || rescue_release(rescue) ||
-		    rescue_wait(rescue))
+		    rescue_wait(rescue) || rescue_merge(rescue))
 			return true;
 	}
 	return rescue_extension(rescue) || rescue_callback(rescue);

@@ -43,6 +43,7 @@ struct reserve {
 	size_t target;
 	atomic_bool cancel;
 	unsigned int running; /* threads at work, callers included */
+	unsigned int callers; /* that are blocked in it, so that a trim must not stop it */
 	unsigned int started;
 	pthread_t threads[RESERVE_THREADS_MAX];
 	bool background;
@@ -199,7 +200,7 @@ int pool_release_all(struct pinned_pool *pool);
 
 /* reserve.c */
 
-/* Unlocks. */
+/* Ends a background reserve. Unlocks. */
 void reserve_stop(struct pinned_pool *pool);
 size_t reserve_remaining(const struct pinned_pool *pool);
 

@@ -157,6 +157,19 @@ static bool block_is_in_graph(struct pinned_pool *pool, const struct block *bloc
 	return false;
 }
 
+/* Fences the block's streams, and says whether a capture has barred that. Unlocks. */
+static bool block_is_unreachable(struct pinned_pool *pool, const struct block *block)
+{
+	for (unsigned int i = 0; i < block->use_count; i++) {
+		struct lane *lane = block->uses[i].lane;
+
+		if (block->uses[i].stamp > MAX(lane->fenced, lane->done) &&
+		    lane_fence_blind(pool, lane, FENCE_BLOCKING) == -EBUSY && !lane->context_fence)
+			return true;
+	}
+	return false;
+}
+
 int pool_disown(struct pinned_pool *pool, uintptr_t addr)
 {
 	uint64_t deadline = clock_ns() + GRAPH_LINGER_NS;
@@ -171,8 +184,13 @@ int pool_disown(struct pinned_pool *pool, uintptr_t addr)
 					"a CUDA graph uses the region; destroy the graph first");
 		pool_sleep(pool, NS_PER_MS);
 	}
-	if (!err) {
+	if (!err)
 		block_stamp(block);
+	if (!err && !cuda_exiting() && block_is_unreachable(pool, block))
+		err = error_set(
+			EBUSY,
+			"the streams that use the region cannot be waited for during a graph capture");
+	if (!err) {
 		/* It fails only if the context is broken or gone, when no work runs any more. */
 		block_wait(pool, addr, -1);
 		usage_add(pool, -(int64_t)block->size, -(int64_t)block->size);

@@ -11,6 +11,7 @@
 /* A smaller one may bring this much with it, where growth cannot extend what is there. */
 #define GROW_AHEAD_MAX (32 * MIB)
 #define SMALL_VIEWS_MAX 32
+#define RUN_SEARCH_MAX 256
 /* Memory behind streams that we cannot reach, from which a context fence is worth its risk. */
 #define STRANDED_MAX (64 * MIB)
 /* A fence on an idle stream passes within this, and any growth takes longer. */
@@ -62,13 +63,25 @@ static bool request_fit(struct request *request, const struct heap_bins *bins)
 	return request_place(request, best);
 }
 
+/* Across ranges of different bins. The search visits all but the fullest bin's, so it is bounded.
+ */
+static bool request_fit_run(struct request *request, const struct heap_bins *bins)
+{
+	size_t ranges = 0, most = 0;
+
+	for (unsigned int i = 0; i < bins->count; i++) {
+		ranges += bins->bin[i]->count;
+		most = MAX(most, bins->bin[i]->count);
+	}
+	return ranges - most <= RUN_SEARCH_MAX &&
+	       request_place(request,
+			     heap_fit_run(&request->pool->heap, bins, request->block->size));
+}
+
 bool request_reuse(struct request *request, const struct heap_bins *bins)
 {
-	struct pinned_pool *pool = request->pool;
-
-	return request_fit(request, bins) ||
-	       request_place(request, heap_fit_run(&pool->heap, bins, request->block->size)) ||
-	       view_reuse(pool, bins, request->block);
+	return request_fit(request, bins) || request_fit_run(request, bins) ||
+	       view_reuse(request->pool, bins, request->block);
 }
 
 /*
@@ -94,7 +107,7 @@ static bool request_wants_context_fence(const struct request *request)
 					0 :
 					MIN(lane->idle.bytes, lane->unfenced_bytes);
 	}
-	return (awaited && pool->pending >= size) ||
+	return (awaited && pool->pending >= MAX(size, STRANDED_MAX)) ||
 	       (idle >= MIN(STRANDED_MAX, pool->reserved / 2) && idle >= size / 2 && idle);
 }
 
@@ -134,10 +147,9 @@ static size_t request_tail(const struct request *request, uintptr_t frontier)
 }
 
 /* The most that the pool may hold before it prefers a view to growth. */
-static size_t request_allowance(const struct request *request)
+static size_t request_allowance(const struct request *request, size_t high)
 {
 	const struct pinned_pool *pool = request->pool;
-	size_t high = pool->high_water;
 
 	/* Just under 5%: the more slack there is, the fewer views are needed. */
 	if (pool->on_device)
@@ -170,14 +182,22 @@ static int request_extend(struct request *request, size_t need, bool adjoins)
 static int request_stitch(struct request *request)
 {
 	size_t size = request->block->size, material = view_material(&request->bins, size);
+	struct pinned_pool *pool = request->pool;
 	int err;
 
 	if (material < size) {
+		size_t before = pool->reserved;
+
 		err = request_extend(request, size - material, true);
 		if (err != -EAGAIN)
 			return err;
+		if (!pool->obtained.remappable) {
+			request->no_views = true;
+			pool_release(pool, before);
+			return -EAGAIN;
+		}
 	}
-	err = view_create(request->pool, &request->bins, request->block);
+	err = view_create(pool, &request->bins, request->block);
 	if (!err || err == -EAGAIN)
 		return err;
 	/* New memory may still do, from a backend that needs no registration. */
@@ -191,7 +211,7 @@ static int request_grow(struct request *request)
 	size_t size = request->block->size, unit = pool->appetite.unit;
 	uintptr_t frontier =
 		pool->source->ops->frontier(pool->source, atomic_load(&pool->generation));
-	size_t tail = request_tail(request, frontier), need, saving = 0;
+	size_t tail = request_tail(request, frontier), need, high, saving = 0;
 	bool frugal;
 	int err;
 
@@ -202,9 +222,9 @@ static int request_grow(struct request *request)
 			round_up(sub_or_zero(size, view_material(&request->bins, size)), unit));
 
 	caches_fold(pool);
-	pool->high_water = MAX(pool->high_water, pool_live(pool) + pool->pending + size);
-	frugal = pool->reserved + pool->growing + need > request_allowance(request) && saving &&
-		 saving >= MIN(need, pool->high_water / 128);
+	high = MAX(pool->high_water, pool_live(pool) + pool->pending + size);
+	frugal = pool->reserved + pool->growing + need > request_allowance(request, high) &&
+		 saving && saving >= MIN(need, high / 128);
 	if (frugal && views_have_room(pool))
 		return request_stitch(request);
 

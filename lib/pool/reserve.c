@@ -94,6 +94,8 @@ static void reserve_join(struct pinned_pool *pool)
 
 void reserve_stop(struct pinned_pool *pool)
 {
+	if (pool->reserve.callers)
+		return;
 	atomic_store(&pool->reserve.cancel, true);
 	pthread_cond_broadcast(&pool->changed);
 	reserve_join(pool);
@@ -163,13 +165,15 @@ static int reserve_run(struct pinned_pool *pool, size_t size, bool background)
 	if (background)
 		return err;
 
+	reserve->callers++;
 	reserve->running++;
 	reserve_work(pool);
 	reserve_join(pool);
-	if (!reserve_shortfall(pool, size))
+	reserve->callers--;
+	if (cuda_exiting())
+		return error_set(ECANCELED, "the reserve was stopped, as the process is exiting");
+	if (!reserve->err || !reserve_shortfall(pool, size))
 		return 0;
-	if (!reserve->err)
-		return error_set(ECANCELED, "the reserve was stopped by a trim or by exit");
 
 	err = reserve->err;
 	memcpy(message, reserve->message, sizeof(message));

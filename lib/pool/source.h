@@ -28,6 +28,7 @@ struct growth {
 		size_t page_size;
 		int node;
 		bool registered, locked;
+		bool remappable; /* the pool fills this in */
 	} obtained;
 };
 

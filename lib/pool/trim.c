@@ -203,26 +203,52 @@ int pinned_trim(struct pinned_pool *pool, size_t keep)
 	return err;
 }
 
+/* A graph's launches can be on any stream, and outlast the graph. */
+static bool graphs_finish(struct pinned_pool *pool, struct lane *lane)
+{
+	struct cuda_scope scope;
+	int err;
+
+	lane_poll(pool, lane);
+	if (!lane->graph_count)
+		return true;
+	pool_unlock(pool);
+	err = cuda_enter(&scope, lane->ctx);
+	if (!err) {
+		err = context_fence(lane->ctx, NULL, true);
+		cuda_leave(&scope);
+	}
+	pool_lock(pool);
+	return !err;
+}
+
+static bool stream_finish(struct pinned_pool *pool, struct lane *lane)
+{
+	lane_finish(pool, lane);
+	if (!lane_fence_blind(pool, lane, FENCE_BLOCKING))
+		lane_finish(pool, lane);
+	/* No work runs in a context that is broken. */
+	return lane->done >= lane->used || lane->failure;
+}
+
 int pool_finish(struct pinned_pool *pool)
 {
+	bool finished = true;
 	struct lane *lane;
-	int err = 0;
 
 	caches_drain(pool);
 	blocks_stamp(pool);
 	list_for_each(lane, &pool->lanes, link) {
 		lane_hold(lane);
-		lane_finish(pool, lane);
-		if (!lane_fence_blind(pool, lane, FENCE_BLOCKING))
-			lane_finish(pool, lane);
+		finished &= lane_is_captured(lane) ? graphs_finish(pool, lane) :
+						     stream_finish(pool, lane);
 		lane_put(lane);
-		/* No work runs in a context that is broken or gone. */
-		if (lane_needs_fence(lane) && !lane->failure && !cuda_exiting())
-			err = error_set(
-				EBUSY,
-				"streams that use the pool cannot be waited for now; end any graph capture first");
 	}
-	return err;
+	if (finished || cuda_exiting())
+		return 0;
+	return error_set(
+		EBUSY,
+		"the streams that use the pool cannot be waited for now; end any graph capture first");
 }
 
 int pool_release_all(struct pinned_pool *pool)

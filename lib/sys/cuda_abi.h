@@ -160,6 +160,7 @@ typedef struct {
 	X(event_sync, cuEventSynchronize, (CUevent)) \
 	X(object_create, cuUserObjectCreate, (CUuserObject *, void *, CUhostFn, unsigned int, \
 		unsigned int)) \
+	X(object_release, cuUserObjectRelease, (CUuserObject, unsigned int)) \
 	X(graph_retain_object, cuGraphRetainUserObject, (CUgraph, CUuserObject, unsigned int, \
 		unsigned int)) \
 	X(host_register, cuMemHostRegister_v2, (void *, size_t, unsigned int)) \

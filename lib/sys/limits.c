@@ -268,12 +268,25 @@ uint64_t limits_hugetlb_total(size_t page_size)
 	return pages * page_size;
 }
 
+static uint64_t hugetlb_room(const struct cgroup *cgroup, int level, const char *page,
+			     const char *counter)
+{
+	bool v1 = cgroup->version == 1;
+	uint64_t limit, usage = 0;
+
+	if (!sysfile_number(&limit, "%.*s/hugetlb.%s.%s%s", level, cgroup->path, page, counter,
+			    v1 ? "limit_in_bytes" : "max"))
+		return UINT64_MAX;
+	sysfile_number(&usage, "%.*s/hugetlb.%s.%s%s", level, cgroup->path, page, counter,
+		       v1 ? "usage_in_bytes" : "current");
+	return sub_or_zero(limit, usage);
+}
+
 uint64_t limits_hugetlb(const struct cgroups *cgroups, size_t page_size, int node)
 {
 	const struct cgroup *cgroup = &cgroups->hugetlb;
 	const char *name = page_size == GIB ? "1GB" : "2MB";
 	uint64_t pages = 0, promised = 0, local, bytes;
-	bool v1 = cgroup->version == 1;
 
 	if (!sysfile_number(&pages, HUGETLB_DIR "free_hugepages", page_size / KIB) || !pages)
 		return 0;
@@ -288,16 +301,10 @@ uint64_t limits_hugetlb(const struct cgroups *cgroups, size_t page_size, int nod
 
 	bytes = pages * page_size;
 	for (int level = level_first(cgroup); level; level = level_parent(cgroup, level)) {
-		uint64_t limit, usage = 0;
-
-		if (!sysfile_number(&limit, "%.*s/hugetlb.%s.%s", level, cgroup->path, name,
-				    v1 ? "limit_in_bytes" : "max"))
-			continue;
-		sysfile_number(&usage, "%.*s/hugetlb.%s.%s", level, cgroup->path, name,
-			       v1 ? "usage_in_bytes" : "current");
-		bytes = MIN(bytes, round_down(sub_or_zero(limit, usage), page_size));
+		bytes = MIN(bytes, hugetlb_room(cgroup, level, name, ""));
+		bytes = MIN(bytes, hugetlb_room(cgroup, level, name, "rsvd."));
 	}
-	return bytes;
+	return round_down(bytes, page_size);
 }
 
 unsigned int limits_cpus(const struct cgroups *cgroups)

@@ -6,14 +6,14 @@
 #include "base/error.h"
 
 /*
- * The driver cannot be asked whether some stream is capturing. A capture counts
- * as open from when one of its streams is passed to us until that stream is
- * passed again outside it, the graph dies or pinned_capture_end() is called.
+ * The driver cannot be asked whether some stream is capturing, and the handle
+ * that showed us a capture may be dead by now. So an idle stream of our own joins
+ * each capture, and reads as capturing until that ends. An announced capture
+ * needs none: it ends with pinned_capture_end().
  */
 static pthread_mutex_t capture_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_once_t capture_once = PTHREAD_ONCE_INIT;
 static struct list open_captures = { &open_captures, &open_captures };
-static atomic_uint open_count;
 static unsigned int announced;
 
 static THREAD_LOCAL char thread_marker;
@@ -55,86 +55,112 @@ static void capture_graph_died(void *arg)
 {
 	struct capture *capture = arg;
 
-	atomic_store(&capture->alive, false);
+	atomic_store(&capture->alive, capture->immortal);
 	capture_put(capture);
 }
 
-static void capture_close(struct capture *capture)
-{
-	list_del(&capture->link);
-	atomic_fetch_sub(&open_count, 1);
-	capture_put(capture);
-}
-
-/* The stream @name is in the capture *@id, or in none. Closes what that shows to be over. */
-static struct capture *captures_update(uintptr_t name, const cuuint64_t *id)
+/* Closes the captures that are over, and returns the one with *@id. Call in a scope. */
+static struct capture *captures_update(const cuuint64_t *id)
 {
 	struct capture *capture, *next, *found = NULL;
 
 	list_for_each_safe(capture, next, &open_captures, link) {
-		if (id && capture->id == *id)
+		bool left = capture->watcher && stream_is_eager(capture->watcher);
+
+		if (left)
+			cuda.stream_destroy(capture->watcher);
+		if (left || capture->ended || !atomic_load(&capture->alive)) {
+			list_del(&capture->link);
+			capture_put(capture);
+		} else if (id && capture->id == *id) {
 			found = capture;
-		else if (capture->seen_on[0] == name || capture->seen_on[1] == name ||
-			 !atomic_load(&capture->alive))
-			capture_close(capture);
+		}
 	}
 	return found;
 }
 
 /* If the driver will not tell us of the graph's end, it stays alive for good, which is safe. */
-static void capture_watch(struct capture *capture, CUgraph graph)
+static void capture_follow_graph(struct capture *capture, CUgraph graph)
 {
 	CUuserObject object;
 
 	capture_get(capture);
 	if (cuda.object_create(&object, capture, capture_graph_died, 1,
-			       CU_USER_OBJECT_NO_DESTRUCTOR_SYNC))
+			       CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)) {
 		atomic_fetch_sub(&capture->refs, 1);
-	else
-		cuda.graph_retain_object(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
+	} else if (cuda.graph_retain_object(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE)) {
+		capture->immortal = true;
+		cuda.object_release(object, 1);
+	}
+}
+
+/* Without a watcher, the capture counts as open for as long as its graph lives. */
+static CUstream watcher_create(const struct stream *stream)
+{
+	CUstream watcher = NULL;
+	struct cuda_scope scope;
+	CUcontext ctx;
+	CUevent event;
+
+	if (stream_context(stream, &ctx) || cuda_enter(&scope, ctx))
+		return NULL;
+	if (!cuda.event_create(&event, CU_EVENT_DISABLE_TIMING)) {
+		if (cuda.stream_create(&watcher, CU_STREAM_NON_BLOCKING)) {
+			watcher = NULL;
+		} else if (cuda.event_record(event, stream->handle) ||
+			   cuda.stream_wait_event(watcher, event, 0)) {
+			cuda.stream_destroy(watcher);
+			watcher = NULL;
+		}
+		cuda.event_destroy(event);
+	}
+	cuda_leave(&scope);
+	return watcher;
+}
+
+/* An invalidated capture, which has no @graph, will never be one, and so holds nothing. */
+static struct capture *capture_create(const struct stream *stream, uint64_t id, CUgraph graph)
+{
+	struct capture *capture = calloc(1, sizeof(*capture));
+
+	if (!capture)
+		return NULL;
+	capture->id = id;
+	atomic_init(&capture->alive, graph != NULL);
+	if (graph) {
+		capture_get(capture);
+		list_add_tail(&open_captures, &capture->link);
+		capture_follow_graph(capture, graph);
+		capture->announced = announced;
+		capture->watcher = announced ? NULL : watcher_create(stream);
+	}
+	return capture;
 }
 
 static int stream_join_capture(struct stream *stream)
 {
-	uintptr_t name = stream_name(stream);
 	CUstreamCaptureStatus status;
 	struct capture *capture;
 	CUgraph graph = NULL;
 	cuuint64_t id = 0;
-	bool watch = false;
+	bool active;
 	int err;
 
 	err = cuda_check(cuda.stream_capture_info(stream->handle, &status, &id, &graph, NULL, NULL),
 			 "cuStreamGetCaptureInfo");
 	if (err)
 		return err;
+	active = status == CU_STREAM_CAPTURE_STATUS_ACTIVE;
 
 	captures_lock();
-	capture = status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? captures_update(name, &id) : NULL;
-	if (!capture && (capture = calloc(1, sizeof(*capture)))) {
-		/* An invalidated capture will never be a graph, so it holds nothing. */
-		watch = status == CU_STREAM_CAPTURE_STATUS_ACTIVE;
-		capture->id = id;
-		capture->seen_on[0] = name;
-		atomic_init(&capture->alive, watch);
-		if (watch) {
-			capture_get(capture);
-			list_add_tail(&open_captures, &capture->link);
-			atomic_fetch_add(&open_count, 1);
-		}
-	}
-	if (capture) {
-		capture->seen_on[1] = name;
+	capture = captures_update(active ? &id : NULL) ?:
+			  capture_create(stream, id, active ? graph : NULL);
+	if (capture)
 		capture_get(capture);
-	}
 	captures_unlock();
 
-	if (!capture)
-		return error_no_memory();
-	if (watch)
-		capture_watch(capture, graph);
 	stream->capture = capture;
-	return 0;
+	return capture ? 0 : error_no_memory();
 }
 
 static int stream_identify(struct stream *stream)
@@ -160,22 +186,12 @@ static int stream_identify(struct stream *stream)
 
 int stream_open(struct stream *stream, CUstream handle, CUcontext ctx, uint64_t quick_id)
 {
-	int err = 0;
-
 	*stream = (struct stream){ .handle = handle, .ctx = ctx, .id = quick_id };
 	if (stream_is_legacy(handle)) {
 		stream->handle = CU_STREAM_LEGACY;
 		stream->id = STREAM_ID_LEGACY;
-		return 0;
 	}
-	if (!quick_id)
-		err = stream_identify(stream);
-	if (!err && !stream->capture && atomic_load_explicit(&open_count, memory_order_relaxed)) {
-		captures_lock();
-		captures_update(stream_name(stream), NULL);
-		captures_unlock();
-	}
-	return err;
+	return stream->id ? 0 : stream_identify(stream);
 }
 
 void stream_close(struct stream *stream)
@@ -206,9 +222,9 @@ int context_fence(CUcontext ctx, CUevent event, bool may_block)
 
 	/* Recording under the lock keeps pinned_capture_begin() from overtaking the check. */
 	captures_lock();
-	captures_update(0, NULL);
+	captures_update(NULL);
 	capturing = announced || !list_empty(&open_captures);
-	if (!capturing && cuda.ctx_record_event)
+	if (!capturing && event && cuda.ctx_record_event)
 		result = cuda.ctx_record_event(ctx, event);
 	captures_unlock();
 
@@ -229,12 +245,12 @@ void pinned_capture_begin(void)
 
 void pinned_capture_end(void)
 {
-	struct capture *capture, *next;
+	struct capture *capture;
 
 	captures_lock();
 	if (announced && !--announced) {
-		list_for_each_safe(capture, next, &open_captures, link)
-			capture_close(capture);
+		list_for_each(capture, &open_captures, link)
+			capture->ended = capture->announced;
 	}
 	captures_unlock();
 }

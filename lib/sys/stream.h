@@ -21,9 +21,12 @@ struct stream {
 struct capture {
 	uint64_t id;
 	atomic_bool alive; /* until the graph and its executables are destroyed */
+	atomic_bool immortal; /* the graph would not take the object that tells of its end */
 	atomic_uint refs;
-	uintptr_t seen_on[2]; /* the first and the latest stream */
-	struct list link;
+
+	struct list link; /* while it may be open */
+	CUstream watcher;
+	bool announced, ended;
 };
 
 static inline bool stream_is_legacy(CUstream handle)
@@ -72,8 +75,8 @@ void capture_put(struct capture *capture);
 
 /*
  * Makes @event follow all work queued in @ctx so far. That would invalidate any
- * open capture, so it is -EBUSY while one is known of. A driver older than CUDA
- * 12.5 can only wait for the work, which it does if @may_block. Call in a scope.
+ * open capture, so it is -EBUSY while one is known of. With no @event, or a driver
+ * older than CUDA 12.5, it waits for the work if @may_block. Call in a scope of @ctx.
  */
 int context_fence(CUcontext ctx, CUevent event, bool may_block);
 

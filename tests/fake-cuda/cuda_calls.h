@@ -41,7 +41,6 @@ typedef struct CUgraphExec_st *CUgraphExec;
 	X(, cuGraphLaunch, (CUgraphExec, CUstream)) \
 	X(, cuGraphExecDestroy, (CUgraphExec)) \
 	X(, cuGraphDestroy, (CUgraph)) \
-	X(, cuUserObjectRelease, (CUuserObject, unsigned int)) \
 	X(, cuEventElapsedTime, (float *, CUevent, CUevent)) \
 	X(, cuMemcpy, (CUdeviceptr, CUdeviceptr, size_t)) \
 	X(, cuMemcpyAsync, (CUdeviceptr, CUdeviceptr, size_t, CUstream)) \
