@@ -162,6 +162,8 @@ static void reserved_memory_serves_one_block_of_its_whole_size(void **state)
 	size_t size = MAX(scaled(2 * GIB), 288 * MIB);
 	char *block;
 
+	/* A request that was refused says nothing about what the pool needs. */
+	assert_error(pinned_alloc(pool, (size_t)1 << 44, (void **)&block), ENOMEM, NULL);
 	assert_ok(pinned_reserve(pool, size, 0));
 	assert_cmp(stats_of(pool).reserved_bytes, ==, size);
 	block = block_new(pool, size);

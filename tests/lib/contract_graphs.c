@@ -101,6 +101,46 @@ static void no_call_spoils_an_announced_capture(void **state)
 	assert_eventually(pool_drains());
 }
 
+static void a_little_memory_is_no_reason_to_risk_an_unannounced_capture(void **state)
+{
+	CUstream stream = stream_new();
+	char *buffer = gpu_buffer(512);
+
+	assert_ok(pinned_free(pool, block_new_on(pool, SIZE, stream_new())));
+	capture_begin(stream);
+	stream_copy(stream, buffer, buffer + 256, 256);
+	block_new(pool, SIZE);
+	assert_cuda(cuGraphExecDestroy(capture_end(stream)));
+}
+
+static void a_capture_that_ended_unseen_holds_nothing_up(void **state)
+{
+	struct pinned_pool *other = pool_another();
+	CUstream captured = stream_new(), stream = stream_new();
+	void *block, *copy = gpu_buffer(SIZE);
+	CUgraphExec graph;
+
+	/* No call names this stream again, and its graph lives on. */
+	capture_begin(captured);
+	block = block_new_on(other, SIZE, captured);
+	stream_copy(captured, copy, block, SIZE);
+	graph = capture_end(captured);
+
+	pool_cap(pool, SIZE);
+	for (int i = 0; i < 2; i++)
+		assert_ok(pinned_free(pool, block_new_on(pool, SIZE, i ? stream_new() : stream)));
+	assert_eventually(pool_drains());
+	if (pool_device == PINNED_HOST) {
+		struct pinned_shared *shared;
+
+		assert_ok(pinned_shared_create(pool, SIZE, &shared));
+		assert_ok(pinned_record_stream(pool, pinned_shared_data(shared), stream));
+		assert_ok(pinned_shared_close(shared));
+	}
+	assert_cuda(cuGraphExecDestroy(graph));
+	assert_ok(pinned_pool_destroy(other));
+}
+
 static void a_private_pool_keeps_its_blocks_until_released(void **state)
 {
 	CUstream stream = stream_new();
@@ -176,6 +216,8 @@ void graphs_run(const char *group)
 		contract_test(a_graphs_block_is_kept_until_the_graph_goes),
 		contract_test(a_block_made_and_freed_in_a_capture_belongs_to_the_graph),
 		contract_test(no_call_spoils_an_announced_capture),
+		contract_test(a_little_memory_is_no_reason_to_risk_an_unannounced_capture),
+		contract_test(a_capture_that_ended_unseen_holds_nothing_up),
 		contract_test(a_private_pool_keeps_its_blocks_until_released),
 		contract_test(captures_share_a_private_pools_device_memory),
 	};

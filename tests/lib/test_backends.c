@@ -161,6 +161,17 @@ static void a_block_that_the_driver_will_not_register_comes_from_the_driver(void
 	assert_ok(pinned_pool_destroy(forced));
 }
 
+static void so_does_a_block_whose_view_it_will_not_register(void **state)
+{
+	struct pinned_pool *pool = host_pool("host_max:2G");
+
+	fake_cuda_set("FAKE_CUDA_REGISTER_MAX", 100 * MIB);
+	assert_ok(pinned_free(pool, block_new(pool, 32 * MIB)));
+	assert_true(fake_cuda_reachable(0, block_new(pool, 128 * MIB), 128 * MIB));
+	assert_cmp(stats_of(pool).backend, ==, PINNED_BACKEND_DRIVER);
+	assert_ok(pinned_pool_destroy(pool));
+}
+
 static void without_madv_collapse_pages_are_small_and_it_says_so_once(void **state)
 {
 	struct pinned_pool *pool = host_pool(NULL);
@@ -344,6 +355,7 @@ int main(void)
 		fake_test(idle_driver_memory_serves_a_larger_block),
 		fake_test(a_forced_backend_that_cannot_serve_is_an_error),
 		fake_test(a_block_that_the_driver_will_not_register_comes_from_the_driver),
+		fake_test(so_does_a_block_whose_view_it_will_not_register),
 		fake_test(without_madv_collapse_pages_are_small_and_it_says_so_once),
 		fake_test(without_madv_populate_write_pages_are_still_resident),
 		fake_test(without_a_gpu_memory_is_resident_and_not_registered),

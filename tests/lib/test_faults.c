@@ -5,7 +5,6 @@
  * error, but none may crash, corrupt a block, leak, or spoil the pool for later.
  */
 #include <fcntl.h>
-#include <signal.h>
 
 #include "fake.h"
 
@@ -28,7 +27,11 @@ static struct {
 	void *copy;
 } scene;
 
-static unsigned int runs;
+/* Shared with the children that do the runs. */
+static struct {
+	unsigned int nth, runs, total;
+	bool persistent, fired;
+} * progress;
 
 static uint64_t fault_calls(void)
 {
@@ -67,6 +70,9 @@ static int fault_disarm(int result)
 /* A call that fails must have lost nothing, so that it can be made again. */
 #define insist(call) (faulty(call) ? assert_ok(call) : (void)0)
 
+/* Only -EBUSY leaves the object there; after any other error it is gone. */
+#define insist_end(call) (faulty(call) == -EBUSY ? assert_ok(call) : (void)0)
+
 static void block_stamp(char *block, size_t size, uint64_t seed)
 {
 	for (size_t at = 0; block && at < size; at += SIZE / 2)
@@ -95,11 +101,12 @@ static void *block_try(size_t size, uint64_t seed)
 
 static void act_carve_and_remap(void)
 {
-	void *blocks[4], *large, *small = block_try(STAMP, 9);
+	void *blocks[4], *large, *small;
 
 	faulty(pinned_reserve(scene.pool, 2 * SIZE, 0));
 	for (size_t i = 0; i < ARRAY_SIZE(blocks); i++)
 		blocks[i] = block_try(SIZE, i);
+	small = block_try(STAMP, 9);
 	block_drop(blocks[0], SIZE, 0);
 	block_drop(blocks[2], SIZE, 2);
 	large = block_try(2 * SIZE, 5);
@@ -166,11 +173,11 @@ static void act_share(void)
 	if (!faulty(pinned_shared_export(shared, &fd))) {
 		if (!faulty(pinned_shared_import(scene.pool, fd, &imported))) {
 			assert_true(pattern_matches(pinned_shared_data(imported), STAMP, 4));
-			insist(pinned_shared_close(imported));
+			insist_end(pinned_shared_close(imported));
 		}
 		close(fd);
 	}
-	insist(pinned_shared_close(shared));
+	insist_end(pinned_shared_close(shared));
 }
 
 static int scene_create(void)
@@ -200,7 +207,7 @@ static void scene_play(void)
 
 	/* With the fault gone, the pool serves again. */
 	block_stamp(block_new(scene.pool, SIZE), SIZE, 6);
-	insist(pinned_pool_destroy(scene.pool));
+	insist_end(pinned_pool_destroy(scene.pool));
 }
 
 static bool name_has(const char *name, const char *const *words)
@@ -211,17 +218,28 @@ static bool name_has(const char *name, const char *const *words)
 	return false;
 }
 
-/* A failed release leaves behind what it was to release, and nothing can be done about that. */
+/*
+ * A failed release leaves behind what it was to release, and nothing can be done
+ * about that. A graph that cannot be watched must be taken to live for ever.
+ */
+static bool fault_is_release(void)
+{
+	static const char *const releases[] = {
+		"munmap",      "Unregister",	   "Unmap", "Release", "Free", "Destroy",
+		"PushCurrent", "RetainUserObject", NULL
+	};
+
+	return name_has(fault.name, releases);
+}
+
 static void leftovers_check(struct fake_cuda_state before, struct os_usage os_before)
 {
-	static const char *const releases[] = { "munmap", "Unregister", "Unmap",       "Release",
-						"Free",	  "Destroy",	"PushCurrent", NULL };
 	struct fake_cuda_state after = fake_cuda_state();
 	struct os_usage os_after = os_usage();
 
 	assert_cmp(fake_cuda_violations(FAKE_CUDA_ANY), ==, 0);
 	assert_cmp(os_after.descriptors, ==, os_before.descriptors);
-	if (name_has(fault.name, releases))
+	if (fault_is_release())
 		return;
 	assert_cmp(after.registrations, ==, before.registrations);
 	assert_cmp(after.handles, ==, before.handles);
@@ -233,50 +251,16 @@ static void leftovers_check(struct fake_cuda_state before, struct os_usage os_be
 	assert_eventually(fake_cuda_state().user_objects <= before.user_objects);
 }
 
-static void fault_describe(int signal)
-{
-	/* NOLINTNEXTLINE(bugprone-signal-handler): only abort() raises it. */
-	dprintf(STDERR_FILENO, "with TEST_FAULT=%s, failing %s, in run %u\n", fault.name,
-		fault.persistent ? "for good" : "once", runs);
-}
-
-static void name_sweep(const char *name, bool driver)
-{
-	/* These only touch the calling thread's state, and cannot fail while the driver lives. */
-	static const char *const infallible[] = { "CaptureMode", "PopCurrent", NULL };
-	const char *only = getenv("TEST_FAULT");
-
-	if (name_has(name, infallible) || (only && strcmp(only, name)))
-		return;
-	fault = (typeof(fault)){ .name = name, .driver = driver, .fired = true };
-	/* Most of the opens and reads are the same few files at each growth. */
-	for (unsigned int nth = 1; fault.fired; nth += nth < scaled(160) ? 1 : 1 + nth / 4) {
-		for (int persistent = 0; persistent < 2 && fault.fired; persistent++) {
-			struct fake_cuda_state before = fake_cuda_state();
-			struct os_usage os_before = os_usage();
-
-			fault.persistent = persistent;
-			fault.countdown = nth;
-			fault.fired = false;
-			scene_play();
-			leftovers_check(before, os_before);
-			runs += fault.fired;
-		}
-	}
-}
-
 static void holds_release(void *arg)
 {
 	fake_cuda_release_all();
 }
 
-static void scene_sweep(const char *settings, bool device)
+static void scene_open(void)
 {
 	fake_setup(NULL);
-	signal(SIGABRT, fault_describe);
-	scene.settings = settings;
-	scene.device = device;
-	scene.cuda = !strstr(settings, "cuda:off");
+	/* Loading the driver has a test of its own. */
+	assert_ok(pinned_pool_destroy(device_pool(0, NULL)));
 	gpu_use(0);
 	scene.stream = stream_new();
 	scene.other = stream_new();
@@ -287,27 +271,77 @@ static void scene_sweep(const char *settings, bool device)
 	fake_cuda_hook("cuStreamSynchronize", holds_release, NULL);
 	fake_cuda_hook("cuCtxSynchronize", holds_release, NULL);
 	fake_cuda_hook("cuEventSynchronize", holds_release, NULL);
+}
 
+static void call_sweep(void *arg)
+{
+	scene_open();
+	fault.fired = true;
+	/* Late calls repeat earlier ones, such as the reads of the same files at each growth. */
+	for (unsigned int nth = 1; fault.fired; nth += nth < scaled(64) ? 1 : 1 + nth / 4) {
+		for (int persistent = 0; persistent < 2 && fault.fired; persistent++) {
+			struct fake_cuda_state before = fake_cuda_state();
+			struct os_usage os_before = os_usage();
+
+			progress->nth = fault.countdown = nth;
+			progress->persistent = fault.persistent = persistent;
+			fault.fired = false;
+			scene_play();
+			leftovers_check(before, os_before);
+			progress->runs += fault.fired;
+		}
+	}
+	/* LeakSanitizer looks at exit, but what a failed release keeps is no leak. */
+	if (!fault_is_release())
+		exit(0);
+}
+
+static bool call_survives(const char *name, bool driver)
+{
+	/* These only touch the calling thread's state, and cannot fail while the driver lives. */
+	static const char *const infallible[] = { "CaptureMode", "PopCurrent", NULL };
+	const char *only = getenv("TEST_FAULT");
+
+	if (name_has(name, infallible) || (only && strcmp(only, name)))
+		return true;
+	fault = (typeof(fault)){ .name = name, .driver = driver };
+	if (!child_status(child_start(call_sweep, NULL)))
+		return true;
+	printf("with TEST_FAULT=%s, call %u failing %s\n", name, progress->nth,
+	       progress->persistent ? "for good" : "once");
+	return false;
+}
+
+static void scene_sweep(const char *settings, bool device)
+{
+	bool survived = true;
+
+	scene.settings = settings;
+	scene.device = device;
+	scene.cuda = !strstr(settings, "cuda:off");
+	progress->runs = 0;
 	for (unsigned int i = 0; syscall_name(i); i++)
-		name_sweep(syscall_name(i), false);
+		survived &= call_survives(syscall_name(i), false);
 	for (unsigned int i = 0; scene.cuda && fake_cuda_symbol(i); i++)
-		name_sweep(fake_cuda_symbol(i), true);
-	assert_that(runs > 50 || getenv("TEST_FAULT"));
+		survived &= call_survives(fake_cuda_symbol(i), true);
+	assert_that(survived);
+	assert_that(progress->runs > 20 || getenv("TEST_FAULT"));
+	progress->total += progress->runs;
 }
 
 static void host_pool_survives(void **state)
 {
-	scene_sweep("cuda:require,max_wait_ms:5", false);
+	scene_sweep("cuda:require,host_max:10M,max_wait_ms:5", false);
 }
 
 static void host_pool_without_cuda_survives(void **state)
 {
-	scene_sweep("cuda:off", false);
+	scene_sweep("cuda:off,host_max:10M", false);
 }
 
 static void driver_backend_survives(void **state)
 {
-	scene_sweep("backend:driver,max_wait_ms:5", false);
+	scene_sweep("backend:driver,host_max:10M,max_wait_ms:5", false);
 }
 
 static void device_pool_survives(void **state)
@@ -322,7 +356,7 @@ static void device_pool_without_virtual_memory_survives(void **state)
 }
 
 /* Starting the driver and the workers happens once in a process, so each run needs a new one. */
-static void first_use(void *fired)
+static void first_use(void *arg)
 {
 	void *block;
 
@@ -331,39 +365,40 @@ static void first_use(void *fired)
 		if (!faulty(pinned_alloc(scene.pool, 16 * SIZE, &block)))
 			block_stamp(block, 16 * SIZE, 1);
 		block_stamp(block_new(scene.pool, SIZE), SIZE, 2);
-		insist(pinned_pool_destroy(scene.pool));
+		insist_end(pinned_pool_destroy(scene.pool));
 	}
 	assert_cmp(fake_cuda_violations(FAKE_CUDA_ANY), ==, 0);
-	*(bool *)fired = fault.fired;
+	progress->fired = fault.fired;
 }
 
 static void the_first_use_in_a_process_survives(void **state)
 {
-	bool *fired = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-
-	assert_that(fired != MAP_FAILED);
 	fake_setup(NULL);
 	for (int driver = 0; driver < 2; driver++) {
 		fault = (typeof(fault)){ .driver = driver };
-		for (*fired = true; *fired; runs++) {
+		for (progress->fired = true; progress->fired; progress->total++) {
 			fault.countdown++;
-			child_join(child_start(first_use, fired));
+			child_join(child_start(first_use, NULL));
 		}
+		assert_cmp(fault.countdown, >, 10);
 	}
-	assert_cmp(runs, >, 20);
 }
 
 int main(void)
 {
 	static const struct CMUnitTest tests[] = {
-		fake_test(host_pool_survives),
-		fake_test(host_pool_without_cuda_survives),
-		fake_test(driver_backend_survives),
-		fake_test(device_pool_survives),
-		fake_test(device_pool_without_virtual_memory_survives),
-		fake_test(the_first_use_in_a_process_survives),
+		cmocka_unit_test(host_pool_survives),
+		cmocka_unit_test(host_pool_without_cuda_survives),
+		cmocka_unit_test(driver_backend_survives),
+		cmocka_unit_test(device_pool_survives),
+		cmocka_unit_test(device_pool_without_virtual_memory_survives),
+		cmocka_unit_test(the_first_use_in_a_process_survives),
 	};
 
+	progress = mmap(NULL, sizeof(*progress), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS,
+			-1, 0);
+	assert_that(progress != MAP_FAILED);
 	GROUP_RUN("faults", tests);
+	printf("note: %u runs with an injected failure\n", progress->total);
 	return groups_finish();
 }

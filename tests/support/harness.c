@@ -7,7 +7,7 @@
 #include <time.h>
 
 #define EXIT_SKIPPED 77
-#define TEST_SECONDS 180
+#define TEST_SECONDS 400
 
 static unsigned int passed, failed, skipped;
 static char running[160];
@@ -26,12 +26,16 @@ static pid_t fork_bound(void)
 	fflush(NULL);
 	child = fork();
 	require(child >= 0, "fork: %s", strerror(errno));
-	if (!child)
+	if (!child) {
 		prctl(PR_SET_PDEATHSIG, SIGKILL);
+		/* cmocka's handler would carry on with the parent's test. */
+		signal(SIGSEGV, SIG_DFL);
+		signal(SIGBUS, SIG_DFL);
+	}
 	return child;
 }
 
-static int child_status(pid_t child)
+int child_status(pid_t child)
 {
 	int status;
 

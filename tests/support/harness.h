@@ -55,6 +55,9 @@ void threads_run(unsigned int count, void (*fn)(unsigned int index, void *arg), 
 pid_t child_start(void (*fn)(void *arg), void *arg);
 void child_join(pid_t child);
 
+/* Joins a child that may fail. Returns its exit status, or 128 plus the signal that ended it. */
+int child_status(pid_t child);
+
 #define require(condition, ...) ((condition) ? (void)0 : test_fail(__FILE__, __LINE__, __VA_ARGS__))
 
 /* Unlike assert_true(), known to the static analyzer as the end of a path. */
@@ -79,7 +82,7 @@ void result_check(int result, int expected, const char *text, const char *call, 
 /* Waits for another thread's doing. The limit only turns a hang into a message. */
 #define assert_eventually(condition)                                              \
 	do {                                                                      \
-		for (uint64_t end_ = now_ms() + 60000; !(condition); sleep_ms(1)) \
+		for (uint64_t end_ = now_ms() + 30000; !(condition); sleep_ms(1)) \
 			require(now_ms() < end_, "never true: %s", #condition);   \
 	} while (0)
 
