@@ -42,7 +42,12 @@ static inline void list_del(struct list *link)
 
 static inline void *list_item(const struct list *head, struct list *link, size_t offset)
 {
-	return link == head ? NULL : (char *)link - offset;
+	char *item = (char *)link - offset;
+
+	/* For the static analyser, which otherwise takes the links of a list for NULL. */
+	if (!item)
+		__builtin_unreachable();
+	return link == head ? NULL : item;
 }
 
 /* These yield NULL at the end of the list. */

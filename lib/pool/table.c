@@ -2,20 +2,38 @@
 /* Block descriptors, and the hash table through which a free finds one without a lock. */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "pool/block.h"
 
-#define SLAB_BLOCKS 64
 #define TABLE_BITS_MIN 10
+#define SLAB_SMALL (16 * KIB)
+#define HUGE_PAGE (2 * MIB)
+#define HUGE_SLABS_FROM 2048
 
 struct block_slab {
-	struct block blocks[SLAB_BLOCKS];
 	struct block_slab *next;
+	size_t count;
+	struct block blocks[];
 };
+
+/* With many live blocks, a free misses the CPU's caches. Huge pages spare it a TLB miss too. */
+static void *metadata_alloc(size_t size)
+{
+	size_t align = size >= HUGE_PAGE ? HUGE_PAGE : CACHE_LINE;
+	void *memory = aligned_alloc(align, round_up(size, align));
+
+	if (!memory)
+		return NULL;
+	if (align == HUGE_PAGE)
+		madvise(memory, round_up(size, align), MADV_HUGEPAGE);
+	return memset(memory, 0, size);
+}
 
 static struct block_table *table_create(unsigned int bits)
 {
-	struct block_table *table = calloc(1, sizeof(*table) + (sizeof(table->chains[0]) << bits));
+	struct block_table *table =
+		metadata_alloc(sizeof(*table) + (sizeof(table->chains[0]) << bits));
 
 	if (table)
 		table->bits = bits;
@@ -70,30 +88,34 @@ void blocks_destroy(struct pinned_pool *pool)
 		struct block_slab *slab = pool->block_slabs;
 
 		pool->block_slabs = slab->next;
-		for (size_t i = 0; i < SLAB_BLOCKS; i++)
+		for (size_t i = 0; i < slab->count; i++)
 			free(slab->blocks[i].uses);
 		free(slab);
 	}
+}
+
+static int slab_add(struct pinned_pool *pool)
+{
+	size_t size = pool->block_count < HUGE_SLABS_FROM ? SLAB_SMALL : HUGE_PAGE;
+	struct block_slab *slab = metadata_alloc(size);
+
+	if (!slab)
+		return error_no_memory();
+	slab->count = (size - sizeof(*slab)) / sizeof(struct block);
+	for (size_t i = 0; i + 1 < slab->count; i++)
+		slab->blocks[i].next = &slab->blocks[i + 1];
+	slab->next = pool->block_slabs;
+	pool->block_slabs = slab;
+	pool->spare_blocks = slab->blocks;
+	return 0;
 }
 
 struct block *block_create(struct pinned_pool *pool)
 {
 	struct block *block;
 
-	if (!pool->spare_blocks) {
-		struct block_slab *slab = aligned_alloc(CACHE_LINE, sizeof(*slab));
-
-		if (!slab) {
-			(void)error_no_memory();
-			return NULL;
-		}
-		memset(slab, 0, sizeof(*slab));
-		slab->next = pool->block_slabs;
-		pool->block_slabs = slab;
-		for (size_t i = 0; i + 1 < SLAB_BLOCKS; i++)
-			slab->blocks[i].next = &slab->blocks[i + 1];
-		pool->spare_blocks = slab->blocks;
-	}
+	if (!pool->spare_blocks && slab_add(pool))
+		return NULL;
 	block = pool->spare_blocks;
 	pool->spare_blocks = block->next;
 	return block;
@@ -140,7 +162,7 @@ void block_destroy(struct pinned_pool *pool, struct block *block)
 void blocks_stamp(struct pinned_pool *pool)
 {
 	for (struct block_slab *slab = pool->block_slabs; slab; slab = slab->next) {
-		for (size_t i = 0; i < SLAB_BLOCKS; i++) {
+		for (size_t i = 0; i < slab->count; i++) {
 			if (block_state(&slab->blocks[i]) != BLOCK_IDLE)
 				block_stamp(&slab->blocks[i]);
 		}
