@@ -324,23 +324,33 @@ static void destroy_waits_for_work_after_a_finished_capture(void **state)
 	pool_finish(capturing);
 }
 
-/* It may wait, refuse or keep the memory; it may not unmap it under the kernel. */
+static void destroy_waits_for_a_graphs_last_launch(void **state)
+{
+	struct pinned_pool *pool = pool_capped(SIZE);
+	CUstream runner = stream_new();
+	void *block;
+	CUgraphExec graph = graph_with_scratch(pool, stream_new(), &block);
+
+	fake_cuda_delay(runner, 100);
+	assert_cuda(cuGraphLaunch(graph, runner));
+	assert_cuda(cuGraphExecDestroy(graph));
+	pool_finish(pool);
+}
+
 static void destroy_during_a_capture_unmaps_nothing_in_use(void **state)
 {
 	struct pinned_pool *pool = pool_capped(SIZE);
 	CUstream stream = stream_new();
 	void *block = block_new_on(pool, SIZE, stream);
-	int result;
 
 	fake_cuda_delay(stream, 100);
 	assert_cuda(fake_cuda_use(stream, block, SIZE));
 	assert_ok(pinned_free_async(pool, block, stream));
 	pinned_capture_begin();
-	result = pinned_pool_destroy(pool);
+	assert_error(pinned_pool_destroy(pool), EBUSY, "capture");
 	pinned_capture_end();
-	assert_cmp(fake_cuda_violations(FAKE_CUDA_ANY), ==, 0);
-	if (result)
-		pool_finish(pool);
+	block_new_on(pool, SIZE, stream);
+	pool_finish(pool);
 }
 
 static void a_ruined_capture_gives_its_memory_back(void **state)
@@ -387,6 +397,7 @@ int main(void)
 		cmocka_unit_test(a_capture_seen_by_one_pool_is_safe_from_another),
 		cmocka_unit_test(a_finished_capture_strands_no_memory),
 		cmocka_unit_test(destroy_waits_for_work_after_a_finished_capture),
+		cmocka_unit_test(destroy_waits_for_a_graphs_last_launch),
 		cmocka_unit_test(destroy_during_a_capture_unmaps_nothing_in_use),
 		cmocka_unit_test(a_ruined_capture_gives_its_memory_back),
 		cmocka_unit_test(a_graph_may_be_destroyed_after_its_pool),

@@ -146,6 +146,44 @@ static void growing_blocks_leave_no_trail(void **state)
 	pool_finish(pool);
 }
 
+static void a_refused_request_does_not_loosen_the_pool(void **state)
+{
+	struct pinned_pool *pool = pool_capped(64 * GIB);
+	CUstream stream = stream_new();
+	struct pinned_stats stats;
+	void *old = NULL;
+
+	assert_refused(pool, 1024 * GIB, stream);
+	for (size_t size = 100 * MIB; size < 500 * MIB; size += 10 * MIB) {
+		void *brief = block_new_on(pool, size, stream);
+		void *kept = block_new_on(pool, size + MIB, stream);
+
+		assert_ok(pinned_free_async(pool, brief, stream));
+		assert_ok(pinned_free_async(pool, old, stream));
+		old = kept;
+	}
+	stats = stats_of(pool);
+	assert_cmp(stats.peak_reserved_bytes, <=, stats.peak_allocated_bytes * 105 / 100);
+	pool_finish(pool);
+}
+
+static void pieces_freed_half_by_each_of_two_streams_serve_one_block(void **state)
+{
+	struct pinned_pool *pool = pool_capped(64 * MIB);
+	CUstream own = stream_new(), other = stream_new();
+	void *blocks[64];
+
+	assert_ok(pinned_reserve(pool, 64 * MIB, 0));
+	for (size_t i = 0; i < ARRAY_SIZE(blocks); i++)
+		blocks[i] = block_new_on(pool, MIB, i % 4 == 2 ? other : own);
+	for (size_t i = 2; i < ARRAY_SIZE(blocks); i += 4) {
+		assert_ok(pinned_free_async(pool, blocks[i], other));
+		assert_ok(pinned_free_async(pool, blocks[i + 1], own));
+	}
+	assert_that(fake_cuda_reachable(0, block_new_on(pool, 32 * MIB, own), 32 * MIB));
+	pool_finish(pool);
+}
+
 static void trim_leaves_what_a_kernel_still_uses(void **state)
 {
 	struct pinned_pool *pool = pool_capped(GIB);
@@ -287,6 +325,8 @@ int main(void)
 		cmocka_unit_test(busy_gaps_serve_only_their_own_stream),
 		cmocka_unit_test(a_repeated_pattern_is_not_mapped_again),
 		cmocka_unit_test(growing_blocks_leave_no_trail),
+		cmocka_unit_test(a_refused_request_does_not_loosen_the_pool),
+		cmocka_unit_test(pieces_freed_half_by_each_of_two_streams_serve_one_block),
 		cmocka_unit_test(trim_leaves_what_a_kernel_still_uses),
 		cmocka_unit_test(figures_agree_with_the_driver),
 		cmocka_unit_test(without_vmm_the_pool_says_so_and_caches),

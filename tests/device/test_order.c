@@ -199,6 +199,29 @@ static void destroy_waits_for_a_stream_that_is_gone(void **state)
 	pool_finish(pool);
 }
 
+static void destroy_unmaps_nothing_that_it_could_not_fence(void **state)
+{
+	static const char *const symbols[] = { "cuEventCreate", "cuCtxRecordEvent" };
+
+	for (size_t i = 0; i < ARRAY_SIZE(symbols); i++) {
+		struct pinned_pool *pool = pool_capped(size);
+		CUstream stream = stream_new();
+		void *block = block_new_on(pool, size, stream);
+		int result;
+
+		fake_cuda_delay(stream, 50);
+		assert_cuda(fake_cuda_use(stream, block, size));
+		fake_cuda_fail_from(symbols[i], 1, CUDA_ERROR_OUT_OF_MEMORY);
+		assert_ok(pinned_free_async(pool, block, stream));
+		result = pinned_pool_destroy(pool);
+		assert_cmp(fake_cuda_violations(FAKE_CUDA_ANY), ==, 0);
+		fake_cuda_reset();
+		if (result)
+			pool_finish(pool);
+		assert_cmp(fake_cuda_state().device_bytes[0], ==, 0);
+	}
+}
+
 static void an_old_driver_keeps_the_order_too(void **state)
 {
 	struct pinned_pool *pool;
@@ -280,6 +303,7 @@ int main(void)
 		cmocka_unit_test(a_recycled_handle_is_another_stream),
 		cmocka_unit_test(a_recorded_stream_may_be_gone_by_the_free),
 		cmocka_unit_test(destroy_waits_for_a_stream_that_is_gone),
+		cmocka_unit_test(destroy_unmaps_nothing_that_it_could_not_fence),
 		cmocka_unit_test(an_old_driver_keeps_the_order_too),
 	};
 	const struct CMUnitTest tests[] = {

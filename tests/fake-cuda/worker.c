@@ -8,7 +8,7 @@
 #include "internal.h"
 
 #define POLL_NS 200000
-#define SETTLE_NS 200000000
+#define SETTLE_NS 1000000000
 #define START_TRIES 3
 
 struct job {

@@ -276,6 +276,56 @@ static void an_idle_stream_may_watch_a_capture(void **state)
 	}
 }
 
+/* Made as the library makes it: during the capture, and with an event that goes at once. */
+static CUstream stream_fork(CUstream from)
+{
+	CUstream stream = stream_new();
+	CUevent event = event_new();
+
+	expect_ok(cuEventRecord(event, from));
+	expect_ok(cuStreamWaitEvent(stream, event, 0));
+	expect_ok(cuEventDestroy(event));
+	return stream;
+}
+
+static void watcher_expect(CUstream watcher, CUstreamCaptureStatus wanted)
+{
+	CUstreamCaptureStatus status;
+
+	expect_ok(cuStreamIsCapturing(watcher, &status));
+	expect(status, wanted);
+}
+
+static void it_may_watch_a_branch_a_default_stream_or_a_ruin(void **state)
+{
+	CUdeviceptr buffer = (CUdeviceptr)gpu_buffer(GRANULE);
+	CUevent event = event_new();
+
+	for (int variant = 0; variant < 8; variant++) {
+		CUstream origin = variant & 1 ? CU_STREAM_PER_THREAD : stream_new(), seen, watcher;
+		bool ruined = variant & 4;
+		CUgraph graph = NULL;
+
+		capture_begin(origin);
+		seen = variant & 2 ? stream_fork(origin) : origin;
+		expect_ok(cuMemsetD8Async(buffer, 1, GRANULE, seen));
+		watcher = stream_fork(seen);
+		expect_ok(cuEventRecord(event, seen));
+		expect_ok(cuStreamWaitEvent(origin, event, 0));
+		watcher_expect(watcher, CU_STREAM_CAPTURE_STATUS_ACTIVE);
+		if (ruined) {
+			expect(cuStreamSynchronize(origin), UNSUPPORTED);
+			watcher_expect(watcher, CU_STREAM_CAPTURE_STATUS_INVALIDATED);
+		}
+		expect(cuStreamEndCapture(origin, &graph),
+		       ruined ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS);
+		expect_violations(FAKE_CUDA_CAPTURE_BROKEN, ruined);
+		watcher_expect(watcher, CU_STREAM_CAPTURE_STATUS_NONE);
+		expect_ok(cuStreamDestroy(watcher));
+		expect_ok(cuCtxSynchronize());
+	}
+}
+
 static void count_call(void *calls)
 {
 	++*(atomic_int *)calls;
@@ -317,6 +367,7 @@ void contract_capture_run(void)
 		CONTRACT(calls_during_another_threads_capture),
 		CONTRACT(streams_join_a_capture_through_events),
 		CONTRACT(an_idle_stream_may_watch_a_capture),
+		CONTRACT(it_may_watch_a_branch_a_default_stream_or_a_ruin),
 		CONTRACT(a_user_object_outlives_the_graphs_launches),
 	};
 

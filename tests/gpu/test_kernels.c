@@ -211,6 +211,65 @@ static void graphs_replay_after_churn_trim_and_failure(void **state)
 	pool_finish(pool);
 }
 
+static void stream_follow(CUstream stream, CUstream leader)
+{
+	CUevent event;
+
+	assert_cuda(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING));
+	assert_cuda(cuEventRecord(event, leader));
+	assert_cuda(cuStreamWaitEvent(stream, event, 0));
+	assert_cuda(cuEventDestroy(event));
+}
+
+/* The pool is shown only @seen. Returns NULL for a capture that was to be @ruined. */
+static CUgraphExec capture_show(struct pinned_pool *pool, CUstream origin, CUstream seen,
+				bool ruined)
+{
+	void *scratch;
+	CUgraph graph;
+
+	capture_begin(origin);
+	stream_follow(seen, origin);
+	kernel_spin(seen, 1);
+	scratch = block_new_on(pool, MIB, seen);
+	kernel_fill(seen, scratch, MIB, 9);
+	kernel_check(seen, scratch, MIB, 9);
+	assert_ok(pinned_free_async(pool, scratch, seen));
+	stream_follow(origin, seen);
+	if (!ruined)
+		return capture_end(origin);
+	assert_cmp(cuStreamSynchronize(origin), ==, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+	assert_cmp(cuStreamEndCapture(origin, &graph), ==, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+	if (ON_FAKE)
+		fake_cuda_violations_clear();
+	return NULL;
+}
+
+static void the_pool_learns_that_a_capture_has_ended(void **state)
+{
+	struct pinned_pool *pool = device_pool_capped(), *small = device_pool(0, "device_max:2M");
+
+	for (int variant = 0; variant < 8; variant++) {
+		CUstream origin = variant & 1 ? CU_STREAM_PER_THREAD : stream_new(), stream;
+		CUgraphExec graph = capture_show(pool, origin, variant & 2 ? stream_new() : origin,
+						 variant & 4);
+
+		/* Only a fence of the whole context can pass this block on, and a capture bars one.
+		 */
+		for (int i = 0; i < 2; i++) {
+			stream = stream_new();
+			assert_ok(pinned_free_async(small, block_new_on(small, GRANULE, stream),
+						    stream));
+		}
+		if (graph) {
+			assert_cuda(cuGraphLaunch(graph, stream));
+			assert_cuda(cuGraphExecDestroy(graph));
+		}
+	}
+	assert_ok(pinned_pool_destroy(small));
+	pool_finish(pool);
+}
+
 static void delayed_copies_get_the_original_bytes(void **state)
 {
 	struct pinned_pool *pool = (kernels_load(), host_pool("cuda:require,host_max:32M"));
@@ -341,11 +400,12 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(the_checks_see_a_wrong_word),
-		cmocka_unit_test(contents_survive_churn_on_many_streams),
 		cmocka_unit_test(graphs_replay_after_churn_trim_and_failure),
+		cmocka_unit_test(the_pool_learns_that_a_capture_has_ended),
 		cmocka_unit_test(delayed_copies_get_the_original_bytes),
 		cmocka_unit_test(a_second_mapping_survives_a_trim),
 		cmocka_unit_test(pools_grow_during_unannounced_captures),
+		cmocka_unit_test(contents_survive_churn_on_many_streams),
 	};
 
 	GROUP_RUN("kernels", tests);
