@@ -68,7 +68,8 @@ int pinned_device_pool_create(int device, const struct pinned_device_opts *opts,
 /*
  * Waits for the work that the pool knows of, then releases all its memory, live
  * blocks included. -EBUSY, with nothing lost, while it has shared regions or
- * transfers open, or while a graph capture keeps it from waiting.
+ * transfers open, or while a graph capture keeps it from waiting. If the driver
+ * refuses to release something, that is reported, but the pool is gone all the same.
  */
 int pinned_pool_destroy(struct pinned_pool *pool);
 
@@ -270,7 +271,10 @@ int pinned_shared_import(struct pinned_pool *host, int fd, struct pinned_shared 
 void *pinned_shared_data(const struct pinned_shared *shared);
 size_t pinned_shared_size(const struct pinned_shared *shared);
 
-/* Waits for recorded work, then unregisters and unmaps. The pages go with the last holder. */
+/*
+ * Waits for recorded work, then unregisters and unmaps; the pages go with the last
+ * holder. After any result but -EBUSY (a graph or capture is in the way) it is gone.
+ */
 int pinned_shared_close(struct pinned_shared *shared);
 
 /* ---- Files ---- */

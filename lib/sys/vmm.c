@@ -56,7 +56,9 @@ void vmm_destroy(struct vmm *vmm)
 	bool entered = !cuda_enter(&scope, vmm->config.ctx);
 
 	list_for_each_safe(reservation, next, &vmm->reservations, link) {
-		if (entered)
+		const struct heap_range *gap = heap_find(&vmm->addresses, reservation->span.addr);
+
+		if (entered && gap->bin == &vmm->unmapped && gap->size == reservation->span.size)
 			cuda.address_free(reservation->span.addr, reservation->span.size);
 		free(reservation);
 	}

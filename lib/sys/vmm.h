@@ -26,7 +26,7 @@ struct vmm_config {
 /* Only the memory's own location has access at first. */
 int vmm_create(const struct vmm_config *config, struct vmm **vmm);
 
-/* All memory must have been released. */
+/* Memory that has not been released stays mapped for good. */
 void vmm_destroy(struct vmm *vmm);
 
 struct vmm *vmm_of(const struct span *span);
