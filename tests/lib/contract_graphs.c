@@ -106,6 +106,7 @@ static void a_little_memory_is_no_reason_to_risk_an_unannounced_capture(void **s
 	CUstream stream = stream_new();
 	char *buffer = gpu_buffer(512);
 
+	block_new(pool, 16 * SIZE);
 	assert_ok(pinned_free(pool, block_new_on(pool, SIZE, stream_new())));
 	capture_begin(stream);
 	stream_copy(stream, buffer, buffer + 256, 256);
@@ -205,8 +206,9 @@ static void captures_share_a_private_pools_device_memory(void **state)
 		gpu_fill(in, SIZE, i);
 		graph_run(graphs[i], stream);
 		assert_true(gpu_matches(out, SIZE, i));
-		assert_cuda(cuGraphExecDestroy(graphs[i]));
 	}
+	for (int i = 0; i < 2; i++)
+		assert_cuda(cuGraphExecDestroy(graphs[i]));
 	assert_eventually(pool_drains());
 }
 

@@ -13,6 +13,12 @@
 
 #define check(condition) ((condition) ? (void)0 : fail(#condition))
 
+/* Leaving a pool and its threads behind at exit is the point. */
+extern "C" const char *__tsan_default_options()
+{
+	return "report_thread_leaks=0";
+}
+
 static constexpr size_t MIB = 1 << 20;
 static pinned_pool *pools[2];
 static void *blocks[2];

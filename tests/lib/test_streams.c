@@ -135,8 +135,9 @@ static void short_lived_streams_leave_nothing_behind(void **state)
 				  pinned_free_async(pool, block, stream));
 		assert_cuda(cuStreamDestroy(stream));
 	}
-	assert_cmp(stats_of(pool).peak_reserved_bytes, <=, 16 * MIB);
-	assert_cmp(fake_cuda_state().events, <=, 500);
+	/* Up to 64 MiB may wait before a fence of the whole context is worth its risk. */
+	assert_cmp(stats_of(pool).peak_reserved_bytes, <=, 80 * MIB);
+	assert_cmp(fake_cuda_state().events, <=, 80 * MIB / (64 * KIB));
 	assert_ok(pinned_pool_destroy(pool));
 }
 
