@@ -10,9 +10,8 @@
 #include "io/io.h"
 
 #define MIN_BUFFER_SIZE (64 * KIB)
-/* Under a cap, staging takes a quarter of it, in at least this many buffers if it can. */
-#define CAP_SHARE 4
-#define FEW_BUFFERS 8
+#define CAP_SHARE 4 /* staging takes at most a quarter of host_max */
+#define FEW_BUFFERS 8U /* enough to keep the disk and the GPU both busy */
 
 struct io_buffer *io_staging_take_locked(struct io_engine *engine)
 {
@@ -184,9 +183,9 @@ static unsigned int ordered_share_locked(struct io_engine *engine, unsigned int 
 	unsigned int quota = MAX(limit * 3 / 4, 1);
 
 	wanted = MIN(MIN(wanted, IO_MAX_SLOTS), quota);
-	while (staging->ordered_demand + wanted > quota)
+	while (staging->ordered_demand + MIN(wanted, FEW_BUFFERS) > quota)
 		pthread_cond_wait(&staging->changed, &engine->lock);
-	return wanted;
+	return MIN(wanted, quota - staging->ordered_demand);
 }
 
 static void slots_take_locked(struct pinned_io *io)
