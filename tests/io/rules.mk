@@ -2,7 +2,7 @@
 
 IO_GPU_TESTS := $(patsubst %,$(BUILD)/tests/io/test_%,ranges order shared)
 IO_TESTS := $(IO_GPU_TESTS) $(patsubst %,$(BUILD)/tests/io/test_%,paths errors)
-IO_NO_URING := $(BUILD)/tests/io/pinned-no-uring
+IO_NO_URING := $(BUILD)/tests/io/load-no-uring
 
 TEST_PROGRAMS += $(IO_TESTS)
 PLAIN_PROGRAMS += tests/io/test_tools.sh
@@ -16,7 +16,8 @@ $(BUILD)/tests/io/no-uring.o: lib/io/ring.c
 	@mkdir -p $(@D)
 	$(COMPILE) -DPINNED_NO_LIBURING -MMD -MP -c $< -o $@
 
-$(IO_NO_URING): $(BUILD)/tests/io/no-uring.o $(CLI_SOURCES:%.c=$(BUILD)/%.o) $(LIB_INTERNAL)
+$(IO_NO_URING): $(BUILD)/tests/io/no-uring.o $(BUILD)/tests/io/load_main.o \
+		$(patsubst %,$(BUILD)/tools/cli/%.o,load cli json) $(LIB_INTERNAL)
 	$(LINK) -o $@ $^ $(filter-out -luring,$(LIB_LDLIBS)) -lm
 
 .PHONY: test-gpu-io

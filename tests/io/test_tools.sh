@@ -58,7 +58,7 @@ expect 1 'No such file' "$build/examples/loader" "$dir/none"
 expect 0 'all match' "$build/examples/shared"
 expect 0 'all match' env FAKE_CUDA_DEVICES=0 "$build/examples/shared"
 expect 0 'Staging memory' "$build/bin/loadbench" "$dir" 64M
-expect 0 'left out of this build' "$build/tests/io/pinned-no-uring" load --direct "$file"
+expect 0 'left out of this build' "$build/tests/io/load-no-uring" --direct "$file"
 
 echo "test_tools: $passed passed, $failed failed, 0 skipped"
 [ "$failed" -eq 0 ]
