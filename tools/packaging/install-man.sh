@@ -10,7 +10,8 @@ for page; do
 	file=${page##*/}
 	section=${file##*.}
 	install -D -m 644 "$page" "$mandir/man$section/$file"
-	for name in $(sed -n '/^\.SH NAME/,/\\-/{/^\./d;s/\\-.*//;s/,/ /g;p}' "$page"); do
+	names=$(sed -n '/^\.SH NAME/,/\\-/{/^\./d;s/\\-.*//;s/,/ /g;p}' "$page")
+	for name in $names; do
 		[[ $name.$section == "$file" ]] || ln -sf "$file" "$mandir/man$section/$name.$section"
 	done
 done

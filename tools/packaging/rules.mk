@@ -39,3 +39,16 @@ install-lib: $(LIB_SHARED) $(LIB_STATIC)
 
 install-man:
 	tools/packaging/install-man.sh $(DESTDIR)$(MANDIR) $(MAN_PAGES)
+
+PACKAGING_DEBS := build-essential debhelper dh-dkms
+
+.PHONY: deb abi-check abi-record
+
+deb:
+	@tools/dev/install-debs.sh $(sort $(BUILD_DEBS) $(PACKAGING_DEBS))
+	@tools/packaging/build-deb.sh $(VERSION) $(BUILD) $(JOBS)
+
+# abi-record is for after an addition, so that the addition is guarded too.
+abi-check abi-record: abi-%: $(LIB_SHARED)
+	@tools/dev/install-debs.sh abigail-tools
+	@CC='$(CC)' tools/packaging/abi.sh $* $(LIB_SHARED)
