@@ -8,6 +8,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+FAKE_DRIVER = {"LD_LIBRARY_PATH": str(ROOT / os.environ.get("BUILD", "build") / "fake-cuda")}
 
 
 def environment(*folders, **changes):
@@ -44,8 +45,7 @@ def isolated(test=None, **variables):
 
 
 def with_fake_driver(test):
-    folder = ROOT / os.environ.get("BUILD", "build") / "fake-cuda"
-    return isolated(test, LD_LIBRARY_PATH=str(folder))
+    return isolated(test, **FAKE_DRIVER)
 
 
 def open_descriptors():

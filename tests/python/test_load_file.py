@@ -6,6 +6,7 @@ import safetensors
 import safetensors.torch
 import torch
 from pinned.torch import load_file
+from support import FAKE_DRIVER, environment, python
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 DTYPES = [dtype for dtype in safetensors.torch._SIZE if dtype is not None]
@@ -107,6 +108,17 @@ def test_bad_file_is_refused_before_allocating(tmp_path, monkeypatch, header, da
     monkeypatch.delattr(torch, "empty")
     with pytest.raises(ValueError, match=f"bad.safetensors: .*{words}"):
         load_file(path)
+
+
+def test_loading_to_the_cpu_does_not_start_cuda(tmp_path):
+    code = """
+import ctypes, sys, pinned.torch
+print(int(pinned.torch.load_file(sys.argv[1])["a"]))
+print(ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())))
+"""
+    path = write(tmp_path / "file", {"a": entry(0, 1)}, b"\x07")
+    value, status = python("-c", code, path, env=environment(**FAKE_DRIVER)).split()
+    assert (value, status) == ("7", "3")  # CUDA_ERROR_NOT_INITIALIZED
 
 
 def test_what_is_no_safetensors_file(tmp_path):

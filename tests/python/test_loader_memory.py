@@ -121,6 +121,21 @@ def test_failing_collate_fn_gives_its_slots_back():
 
 
 @isolated
+def test_forked_process_gets_slots_of_its_own():
+    loader = DataLoader(Mapped(samples.image, 40), 4, num_workers=1)
+    kept = list(loader)[-1][0]
+    if not (child := os.fork()):
+        try:
+            del kept
+            loader.dataset.make = lambda index: samples.image(-1)
+            os._exit(0 if len(list(loader)) == 10 else 1)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert is_intact(kept, 36)
+
+
+@isolated
 def test_nothing_outlives_the_loader():
     list(DataLoader(IMAGES, 40, num_workers=1))
     gc.disable()

@@ -3,6 +3,8 @@
 
 import ctypes
 import dataclasses
+import functools
+import os
 from typing import Any, NoReturn
 
 from . import _lib
@@ -180,6 +182,15 @@ def default_pool(device: int | None = None) -> Pool:
     pool._handle = _lib.created(_lib.default_pool, number)
     pool.device = device
     return pool
+
+
+@functools.cache
+def unregistered_pool() -> Pool:
+    """For work that involves no GPU, and so must not start CUDA."""
+    return Pool(cuda="off")
+
+
+os.register_at_fork(after_in_child=unregistered_pool.cache_clear)
 
 
 def host_pool(pool: Pool | None) -> Pool:

@@ -164,7 +164,11 @@ WORKLOADS: dict[str, Callable[[bool, Path], Figures]] = {
 def main(variant: str, folder: str, *names: str) -> None:
     if variant != "stock":
         pinned.torch.install(device=variant == "device")
-    print(json.dumps({name: WORKLOADS[name](variant != "stock", Path(folder)) for name in names}))
+    results = {}
+    for name in names:
+        results[name] = WORKLOADS[name](variant != "stock", Path(folder))
+        print(f"{variant} {name}: {results[name]}", file=sys.stderr)
+    print(json.dumps(results))
 
 
 if __name__ == "__main__":

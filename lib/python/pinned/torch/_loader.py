@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import dataloader
 
-from .._pool import Pool, default_pool
+from .._pool import default_pool, unregistered_pool
 from . import _stacking
 from ._install import install
 from ._packing import Packer
@@ -60,9 +60,9 @@ class DataLoader(dataloader.DataLoader[_Sample_co]):
             install()
         if self.num_workers > 0:
             self.check_worker_number_rationality()
-            self._store = self._store or SlotStore(
-                default_pool() if pin else _unregistered_pool(os.getpid())
-            )
+            # Inherited slots are still the parent's to fill.
+            if self._store is None or self._store.pid != os.getpid():
+                self._store = SlotStore(default_pool() if pin else unregistered_pool())
             return _WorkerIterator(self, self._store, pin)
         if pin and self.collate_fn is dataloader.default_collate:
             direct = copy.copy(self)
@@ -73,9 +73,3 @@ class DataLoader(dataloader.DataLoader[_Sample_co]):
 
 def _pinned_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
-
-
-@functools.cache
-def _unregistered_pool(_pid: int) -> Pool:
-    """Where PyTorch has no GPU, CUDA is left alone. A forked process needs a pool of its own."""
-    return Pool(cuda="off")

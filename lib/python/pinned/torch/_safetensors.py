@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _files, _lib
-from .._pool import default_pool
+from .._pool import default_pool, unregistered_pool
 
 _PREFIX_BYTES = 8
 _HEADER_LIMIT = 100_000_000  # the format's own
@@ -172,5 +172,6 @@ def load_file(
             if e.end > e.start
         ]
         if ranges:
-            _files.transfer(_lib.io_read, default_pool(), ranges)
+            pool = default_pool() if target.type == "cuda" else unregistered_pool()
+            _files.transfer(_lib.io_read, pool, ranges)
     return tensors

@@ -55,6 +55,7 @@ class SlotStore:
     """A loader's slots, kept from epoch to epoch because closing one stalls the GPU."""
 
     def __init__(self, pool: Pool) -> None:
+        self.pid = os.getpid()
         self._pool = pool
         self.slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
         # Finalizers use these two at any moment and from any thread, so they have no lock.
