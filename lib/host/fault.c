@@ -18,7 +18,7 @@
 #define HUGE_PAGE (2 * MIB)
 #define SMALL_PAGE (4 * KIB)
 #define CHUNK_MAX (8 * MIB)
-#define CHUNKS_WANTED 64
+#define CHUNKS_WANTED 16
 /* Left for the rest of the process, and for the page tables of the kernel and the driver. */
 #define MARGIN (16 * MIB)
 #define MARGIN_SHARE 200
@@ -112,8 +112,7 @@ static bool page_faults_huge(const struct fault *fault, size_t at)
 
 static size_t range_make_huge(const struct fault *fault, size_t at, size_t size)
 {
-	/* With a length of 0, only the advice itself is checked. */
-	bool can_collapse = !madvise(fault->addr, 0, MADV_COLLAPSE);
+	bool can_collapse = fault->can_collapse;
 	size_t huge = 0;
 
 	if (can_collapse && range_collapse(fault, at, size))
@@ -187,7 +186,11 @@ int fault_begin(struct fault *fault)
 
 	/* Elsewhere, huge pages are not 2 MiB. */
 	fault->want_huge &= (size_t)getpagesize() == SMALL_PAGE;
-	madvise(fault->addr, fault->size, fault->want_huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+	/* With a length of 0, only the advice itself is checked. */
+	fault->can_collapse = fault->want_huge && !madvise(fault->addr, 0, MADV_COLLAPSE);
+	if (!fault->can_collapse)
+		madvise(fault->addr, fault->size,
+			fault->want_huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 	return 0;
 }
 

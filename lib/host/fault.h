@@ -26,6 +26,7 @@ struct fault {
 
 	struct job job;
 	size_t chunk;
+	bool can_collapse;
 	_Atomic size_t promised, huge_bytes;
 	atomic_int failure;
 };

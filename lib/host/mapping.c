@@ -9,7 +9,7 @@
  * A registration holds a lock of the driver's that every launch and copy needs.
  * That lock is not fair, so we leave it free for a moment between two of ours.
  */
-#define GAP_MAX_NS (150 * NS_PER_US)
+#define GAP_MAX_NS (50 * NS_PER_US)
 #define GAP_SHARE 16
 
 #define CUDA_CONTEXT_IS_DESTROYED 709
