@@ -84,7 +84,7 @@ static int batch_start_plain(struct pinned_io *io, bool blocking)
 	int err = io_targets_open(io);
 
 	if (!err)
-		err = io_staging_join(io, false);
+		err = io_staging_join(io);
 	if (err)
 		return err;
 	if (!io->count || (blocking && io->job_count == 1) || !io_crew_hire(&engine->plain, io)) {
@@ -116,7 +116,8 @@ static int batch_start(struct pinned_io *io, const struct submission *sub)
 		err = io_order_submit(io, sub->stream, ctx);
 	if (err || io->order.active)
 		return err;
-	return batch_start_plain(io, sub->blocking || ordered);
+	/* With no stream to keep the order, as without CUDA, finishing here keeps it. */
+	return batch_start_plain(io, sub->blocking || (sub->flags & PINNED_IO_STREAM));
 }
 
 static int batch_submit(struct pinned_pool *host, const struct submission *sub,
@@ -223,6 +224,8 @@ int pinned_io_query(struct pinned_io *io, struct pinned_io_status *status)
 		return err;
 	if (!status)
 		return error_set(EINVAL, "the status is NULL");
+	if (io->order.active)
+		batch_wait(io, 0);
 	io_lock(io->engine);
 	ours.done_bytes = io->done_bytes;
 	ours.total_bytes = io->total_bytes;
@@ -260,14 +263,21 @@ static int range_transfer(struct pinned_pool *host, const struct pinned_io_range
 	return err;
 }
 
-/* A small read into host memory is one pread. Device memory makes that fail, harmlessly. */
-static bool read_small(int fd, uint64_t offset, size_t size, void *dst)
+static bool file_holds(int fd, uint64_t offset, size_t size)
 {
 	struct stat st;
 
-	return size && size < IO_SMALL && !fstat(fd, &st) && S_ISREG(st.st_mode) &&
-	       size <= sub_or_zero(st.st_size, offset) &&
-	       pread(fd, dst, size, (off_t)offset) == (ssize_t)size;
+	return !fstat(fd, &st) && S_ISREG(st.st_mode) && size <= sub_or_zero(st.st_size, offset);
+}
+
+/*
+ * A small read into host memory is one pread; device memory makes that fail,
+ * harmlessly. The second check catches a truncation, which can leave zeros.
+ */
+static bool read_small(int fd, uint64_t offset, size_t size, void *dst)
+{
+	return size && size < IO_SMALL && file_holds(fd, offset, size) &&
+	       pread(fd, dst, size, (off_t)offset) == (ssize_t)size && file_holds(fd, offset, size);
 }
 
 int pinned_read(struct pinned_pool *host, int fd, uint64_t offset, size_t size, void *dst)

@@ -50,16 +50,26 @@ static bool job_take_locked(struct pinned_io *io, struct io_job *job)
 /* Batches take turns, so that a small one does not wait behind a checkpoint. */
 static bool crew_take_locked(struct io_crew *crew, struct io_job *job)
 {
-	struct pinned_io *io = list_first(&crew->queue, struct pinned_io, link);
+	struct pinned_io *io = list_first(&crew->starved, struct pinned_io, link), *next;
 
-	while (io && !job_take_locked(io, job))
-		io = list_next(&crew->queue, io, link);
+	if (io && crew->engine->staging.idle) {
+		list_del(&io->link);
+		list_add_after(&crew->queue, &io->link);
+	}
+	list_for_each_safe(io, next, &crew->queue, link) {
+		if (job_take_locked(io, job))
+			break;
+		if (!io->order.active) {
+			list_del(&io->link);
+			list_add_tail(&crew->starved, &io->link);
+		}
+	}
 	if (!io)
 		return false;
 	list_del(&io->link);
 	if (io->cursor.range < io->count)
 		list_add_tail(&crew->queue, &io->link);
-	if (!list_empty(&crew->queue))
+	if (!list_empty(&crew->queue) || !list_empty(&crew->starved))
 		pthread_cond_signal(&crew->work);
 	return true;
 }
@@ -157,7 +167,7 @@ void io_run_here(struct pinned_io *io)
 	io_batch_settle_locked(io);
 	while (!io->finished) {
 		if (!worker_step_locked(&worker, job_take_locked(io, &job) ? &job : NULL))
-			pthread_cond_wait(&engine->staging.changed, &engine->lock);
+			pthread_cond_wait(&engine->staging.returned, &engine->lock);
 	}
 	io_unlock(engine);
 }
@@ -186,6 +196,7 @@ static void crew_init(struct io_crew *crew, struct io_engine *engine)
 {
 	crew->engine = engine;
 	list_init(&crew->queue);
+	list_init(&crew->starved);
 	pthread_cond_init(&crew->work, NULL);
 }
 
@@ -222,7 +233,7 @@ static int engine_create(struct pinned_pool *pool, void **state)
 	engine->pool = pool;
 	engine->workers = workers_wanted(pool);
 	pthread_mutex_init(&engine->lock, NULL);
-	pthread_cond_init(&engine->staging.changed, NULL);
+	pthread_cond_init(&engine->staging.returned, NULL);
 	crew_init(&engine->plain, engine);
 	crew_init(&engine->ordered, engine);
 	io_rings_init(&engine->rings);
@@ -251,7 +262,7 @@ static void engine_destroy(void *state)
 	engine_trim(engine);
 	pthread_cond_destroy(&engine->rings.returned);
 	pthread_mutex_destroy(&engine->rings.lock);
-	pthread_cond_destroy(&engine->staging.changed);
+	pthread_cond_destroy(&engine->staging.returned);
 	pthread_mutex_destroy(&engine->lock);
 	free(engine);
 }

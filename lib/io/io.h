@@ -198,6 +198,7 @@ struct pinned_io {
 struct io_crew {
 	struct io_engine *engine;
 	struct list queue;
+	struct list starved; /* batches that found no idle buffer */
 	pthread_cond_t work;
 	pthread_t threads[IO_MAX_WORKERS];
 	unsigned int count;
@@ -206,15 +207,14 @@ struct io_crew {
 struct io_staging {
 	struct io_buffer buffers[IO_MAX_BUFFERS];
 	struct io_buffer *idle;
-	pthread_cond_t changed;
+	pthread_cond_t returned;
 	size_t size; /* of each buffer */
 	uint64_t serial;
 	unsigned int count;
-	unsigned int limit;
+	unsigned int kept; /* as slots */
 	unsigned int users;
 	unsigned int shared_demand; /* buffers wanted by batches that take them job by job */
 	unsigned int ordered_demand; /* and by those that keep them to their end */
-	bool growing;
 };
 
 struct io_rings {
@@ -320,7 +320,9 @@ void io_rings_trim(struct io_rings *rings);
 void io_rings_run(struct io_job *job, struct io_request *requests);
 
 /* staging.c */
-int io_staging_join(struct pinned_io *io, bool ordered);
+bool io_pool_has_room(struct pinned_pool *pool, size_t size);
+int io_staging_join(struct pinned_io *io);
+bool io_staging_keep(struct pinned_io *io);
 void io_staging_leave_locked(struct pinned_io *io);
 struct io_buffer *io_staging_take_locked(struct io_engine *engine);
 void io_staging_put_locked(struct io_engine *engine, struct io_buffer *buffer);

@@ -214,7 +214,7 @@ static int order_start(struct pinned_io *io, CUstream stream)
 }
 
 /* Returns why the stream cannot be left to run the batch by itself, or NULL. */
-static const char *order_obstacle(struct pinned_io *io)
+static const char *order_obstacle(struct pinned_io *io, bool staged)
 {
 	struct io_order *order = &io->order;
 
@@ -222,8 +222,8 @@ static const char *order_obstacle(struct pinned_io *io)
 		if (target->ctx != order->ctx)
 			return "some memory belongs to another context than the stream";
 	}
-	if (!order->gate)
-		return "the pool is full";
+	if (!order->gate || !staged)
+		return "the pool has no staging to spare";
 	if (cuda.host_device_pointer(&order->gate_address, (void *)order->gate, 0))
 		return "the pool's memory is not registered with CUDA";
 	/* A copy from pageable memory reads it at once, before the file has filled it. */
@@ -234,15 +234,36 @@ static const char *order_obstacle(struct pinned_io *io)
 	return io_crew_hire(&io->engine->ordered, io) ? NULL : "there are no threads";
 }
 
-static int order_prepare(struct pinned_io *io)
+static int stream_drain(const struct pinned_io *io, CUstream stream)
 {
-	void *gate;
+	struct cuda_scope scope;
+	int err = cuda_enter(&scope, io->order.ctx);
 
-	if (!pinned_alloc(io->pool, sizeof(*io->order.gate), &gate)) {
-		io->order.gate = gate;
-		*io->order.gate = 0;
-	}
-	return io_staging_join(io, true);
+	if (err)
+		return err;
+	err = cuda_check(cuda.stream_sync(stream), "cuStreamSynchronize");
+	cuda_leave(&scope);
+	return err;
+}
+
+/* Earlier batches may hold the staging. Only those on this stream are ours to wait for. */
+static int order_prepare(struct pinned_io *io, CUstream stream, bool *staged)
+{
+	size_t size = sizeof(*io->order.gate);
+	void *gate;
+	int err;
+
+	*staged = false;
+	if (!io_pool_has_room(io->pool, size) || pinned_alloc(io->pool, size, &gate))
+		return 0;
+	io->order.gate = gate;
+	*io->order.gate = 0;
+	*staged = io_staging_keep(io);
+	if (*staged)
+		return 0;
+	err = stream_drain(io, stream);
+	*staged = !err && io_staging_keep(io);
+	return err;
 }
 
 /* Without a context of its own, a default stream is the one of the memory's device. */
@@ -279,22 +300,23 @@ int io_order_submit(struct pinned_io *io, CUstream stream, CUcontext ctx)
 {
 	struct cuda_scope scope;
 	const char *obstacle;
+	bool staged = false;
 	int err = order_find_context(io, stream, ctx);
 
 	if (!err)
-		err = order_prepare(io);
+		err = order_prepare(io, stream, &staged);
 	if (!err)
 		err = cuda_enter(&scope, io->order.ctx);
 	if (err)
 		return err;
-	obstacle = order_obstacle(io);
+	obstacle = order_obstacle(io, staged);
 	if (obstacle) {
 		io_batch_note(io, IO_NOTE_NO_ORDER,
 			      "the submitting call waited for the stream, because %s", obstacle);
 		io_lock(io->engine);
 		io_staging_leave_locked(io);
 		io_unlock(io->engine);
-		err = cuda_check(cuda.stream_sync(stream), "cuStreamSynchronize");
+		err = stream_drain(io, stream);
 	} else {
 		err = order_start(io, stream);
 	}

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: MIT
 /*
  * A pool's bounded set of staging buffers. Only a submitting thread allocates,
- * so workers never wait for the pool, and one buffer is enough to make progress.
+ * so workers never wait for the pool. One buffer is enough to make progress, and
+ * batches in stream order never take the last, so nothing here waits for a stream.
  */
 #include <errno.h>
 #include <string.h>
@@ -10,6 +11,7 @@
 #include "io/io.h"
 
 #define MIN_BUFFER_SIZE (64 * KIB)
+#define GROWTH_UNIT (2 * MIB)
 #define CAP_SHARE 4 /* staging takes at most a quarter of host_max */
 #define FEW_BUFFERS 8U /* enough to keep the disk and the GPU both busy */
 
@@ -26,8 +28,8 @@ void io_staging_put_locked(struct io_engine *engine, struct io_buffer *buffer)
 {
 	buffer->next = engine->staging.idle;
 	engine->staging.idle = buffer;
-	pthread_cond_broadcast(&engine->staging.changed);
-	if (!list_empty(&engine->plain.queue))
+	pthread_cond_broadcast(&engine->staging.returned);
+	if (!list_empty(&engine->plain.starved))
 		pthread_cond_signal(&engine->plain.work);
 }
 
@@ -39,8 +41,7 @@ void io_staging_trim(struct io_engine *engine)
 	unsigned int count = 0;
 
 	io_lock(engine);
-	/* If our own growth ran the pool out of memory, undoing it would not help. */
-	while (!staging->growing && staging->idle && (!staging->users || staging->idle->next)) {
+	while (staging->idle && (!staging->users || staging->idle->next)) {
 		struct io_buffer *buffer = io_staging_take_locked(engine);
 
 		blocks[count++] = buffer->block;
@@ -83,31 +84,23 @@ static int block_alloc(struct pinned_pool *pool, size_t size, void **block)
 	return pinned_alloc(pool, size + IO_ALIGN, block);
 }
 
-/* Running into the cap would wait for streams and call the program's out-of-memory handler. */
-static bool cap_has_room(struct pinned_pool *pool, size_t size, size_t budget)
+/* Running out would wait for streams and call the program's out-of-memory handler. */
+bool io_pool_has_room(struct pinned_pool *pool, size_t size)
 {
 	struct pinned_stats stats = { .size = sizeof(stats) };
+	size_t free_bytes;
 
-	return budget == SIZE_MAX || pinned_pool_stats(pool, &stats) ||
-	       (stats.allocated_bytes + stats.pending_bytes + size) / CAP_SHARE <= budget;
+	if (!pinned_pool_stats(pool, &stats) &&
+	    stats.allocated_bytes + stats.pending_bytes + size <= stats.reserved_bytes)
+		return true;
+	return !pinned_pool_memory(pool, &free_bytes, NULL) && free_bytes >= GROWTH_UNIT;
 }
 
-/* Drops the lock to allocate. Only the first buffer is worth a struggle. */
-static int staging_add_locked(struct io_engine *engine, size_t budget)
+static void buffer_insert_locked(struct io_engine *engine, void *block, size_t size)
 {
 	struct io_staging *staging = &engine->staging;
 	struct io_buffer *buffer = staging->buffers;
-	size_t size = staging->size;
-	bool first = !staging->count;
-	int err = -ENOMEM;
-	void *block;
 
-	io_unlock(engine);
-	if (first || cap_has_room(engine->pool, size, budget))
-		err = block_alloc(engine->pool, size, &block);
-	io_lock(engine);
-	if (err)
-		return err;
 	while (buffer->serial)
 		buffer++;
 	*buffer = (struct io_buffer){
@@ -117,44 +110,72 @@ static int staging_add_locked(struct io_engine *engine, size_t budget)
 		.serial = ++staging->serial,
 		.index = buffer - staging->buffers,
 	};
+	staging->size = size;
 	staging->count++;
 	io_staging_put_locked(engine, buffer);
+}
+
+static unsigned int buffer_limit(size_t budget, size_t size)
+{
+	return MIN(MAX(budget / size, 1), IO_MAX_BUFFERS);
+}
+
+/* Nothing is claimed meanwhile, since the pool may call the program, and the program us. */
+static int staging_add(struct io_engine *engine, size_t size, size_t budget)
+{
+	struct io_staging *staging = &engine->staging;
+	void *block;
+	bool fits;
+	int err = block_alloc(engine->pool, size, &block);
+
+	if (err)
+		return err;
+	io_lock(engine);
+	fits = !staging->count ||
+	       (size == staging->size && staging->count < buffer_limit(budget, size));
+	if (fits)
+		buffer_insert_locked(engine, block, size);
+	io_unlock(engine);
+	if (!fits)
+		pinned_free(engine->pool, block);
 	return 0;
 }
 
-/* Each worker fills one buffer while the GPU empties another. */
-static unsigned int staging_goal(const struct io_engine *engine)
-{
-	const struct io_staging *staging = &engine->staging;
-
-	return MIN(staging->ordered_demand + MIN(staging->shared_demand, 2 * engine->workers),
-		   staging->limit);
-}
-
-/* Fails only if there is not one buffer, even of the smallest size. */
-static int staging_grow_locked(struct io_engine *engine, size_t budget)
+/* The size of the buffer to add next, or 0. A worker fills one while the GPU empties another. */
+static size_t staging_lack(struct io_engine *engine, size_t budget, size_t first_size, bool *first)
 {
 	struct io_staging *staging = &engine->staging;
-	int err = 0;
+	unsigned int shared;
+	size_t size;
 
-	while (staging->growing && !staging->count)
-		pthread_cond_wait(&staging->changed, &engine->lock);
-	if (staging->growing)
-		return 0;
-	if (!staging->count)
-		staging->size = buffer_size_for(budget);
-	staging->limit = MIN(MAX(budget / staging->size, 1), IO_MAX_BUFFERS);
-	staging->growing = true;
-	while (!err && staging->count < staging_goal(engine)) {
-		err = staging_add_locked(engine, budget);
-		if (err == -ENOMEM && !staging->count && staging->size > MIN_BUFFER_SIZE) {
-			staging->size /= 2;
-			err = 0;
-		}
+	io_lock(engine);
+	*first = !staging->count;
+	size = *first ? first_size : staging->size;
+	shared = MIN(MAX(staging->shared_demand, 1), 2 * engine->workers);
+	if (staging->count >= MIN(staging->ordered_demand + shared, buffer_limit(budget, size)))
+		size = 0;
+	io_unlock(engine);
+	return size;
+}
+
+/* Adds the buffers that the pool can spare. False if there is not even one. */
+static bool staging_grow(struct io_engine *engine, size_t budget)
+{
+	size_t first_size = buffer_size_for(budget);
+	bool first = true;
+
+	/* Bounded, because another thread may trim as fast as this one adds. */
+	for (unsigned int tries = 0; tries < IO_MAX_BUFFERS; tries++) {
+		size_t size = staging_lack(engine, budget, first_size, &first);
+
+		if (size && io_pool_has_room(engine->pool, size) &&
+		    !staging_add(engine, size, budget))
+			continue;
+		if (!first || first_size == MIN_BUFFER_SIZE)
+			break;
+		first_size /= 2;
 	}
-	staging->growing = false;
-	pthread_cond_broadcast(&staging->changed);
-	return staging->count ? 0 : err;
+	return !first;
 }
 
 /* Starts afresh if the cap has changed, or the buffers were made small for lack of room. */
@@ -166,7 +187,7 @@ static void staging_refit(struct io_engine *engine, size_t budget)
 	io_lock(engine);
 	stale = staging->count && !staging->users &&
 		(staging->size != buffer_size_for(budget) ||
-		 staging->count > MAX(budget / staging->size, 1));
+		 staging->count > buffer_limit(budget, staging->size));
 	io_unlock(engine);
 	if (stale) {
 		io_rings_trim(&engine->rings);
@@ -174,79 +195,113 @@ static void staging_refit(struct io_engine *engine, size_t budget)
 	}
 }
 
-/* Batches that wait for a stream leave a quarter of the buffers to those that do not. */
-static unsigned int ordered_share_locked(struct io_engine *engine, unsigned int wanted,
-					 size_t budget)
+/* While the staging has users, its buffers' size does not change. */
+static void batch_fit(struct pinned_io *io)
 {
-	struct io_staging *staging = &engine->staging;
-	size_t limit = MIN(budget / buffer_size_for(budget), IO_MAX_BUFFERS);
-	unsigned int quota = MAX(limit * 3 / 4, 1);
+	size_t size;
 
-	wanted = MIN(MIN(wanted, IO_MAX_SLOTS), quota);
-	while (staging->ordered_demand + MIN(wanted, FEW_BUFFERS) > quota)
-		pthread_cond_wait(&staging->changed, &engine->lock);
-	return MIN(wanted, quota - staging->ordered_demand);
+	io_lock(io->engine);
+	size = io->engine->staging.size;
+	io_unlock(io->engine);
+	if (size < io->job_size)
+		io_plan(io, size);
 }
 
-static void slots_take_locked(struct pinned_io *io)
+static void staging_leave(struct pinned_io *io)
 {
-	struct io_engine *engine = io->engine;
-	struct io_order *order = &io->order;
-
-	while (!engine->staging.idle)
-		pthread_cond_wait(&engine->staging.changed, &engine->lock);
-	while (engine->staging.idle && order->slot_count < io->staging_share)
-		order->slots[order->slot_count++] = io_staging_take_locked(engine);
+	io_lock(io->engine);
+	io_staging_leave_locked(io);
+	io_unlock(io->engine);
 }
 
-static int staging_enter(struct pinned_io *io, unsigned int wanted, bool ordered, size_t *size)
-{
-	struct io_engine *engine = io->engine;
-	struct io_staging *staging = &engine->staging;
-	size_t budget = staging_budget(io->pool);
-	int err;
-
-	staging_refit(engine, budget);
-	io_lock(engine);
-	if (ordered) {
-		io->staging_share = ordered_share_locked(engine, wanted, budget);
-		staging->ordered_demand += io->staging_share;
-	} else {
-		io->staging_share = MIN(wanted, IO_MAX_BUFFERS);
-		staging->shared_demand += io->staging_share;
-	}
-	io->staging_kept = ordered;
-	staging->users++;
-	err = staging_grow_locked(engine, budget);
-	if (err)
-		io_staging_leave_locked(io);
-	else if (ordered)
-		slots_take_locked(io);
-	*size = staging->size;
-	io_unlock(engine);
-	return err;
-}
-
-/* Plans the batch and gets the staging it needs. An @ordered one keeps its buffers as slots. */
-int io_staging_join(struct pinned_io *io, bool ordered)
+/* Plans a batch that takes its buffers job by job, and sees that there are some. */
+int io_staging_join(struct pinned_io *io)
 {
 	unsigned int wanted = io_plan(io, IO_BUFFER_SIZE);
-	size_t size;
-	int err;
+	struct io_engine *engine = io->engine;
+	size_t budget;
 
 	if (!wanted)
 		return 0;
-	err = staging_enter(io, wanted, ordered, &size);
-	if (!err) {
-		if (size < io->job_size)
-			io_plan(io, size);
-		return 0;
+	budget = staging_budget(io->pool);
+	staging_refit(engine, budget);
+	io_lock(engine);
+	io->staging_share = MIN(wanted, IO_MAX_BUFFERS);
+	io->staging_kept = false;
+	engine->staging.shared_demand += io->staging_share;
+	engine->staging.users++;
+	io_unlock(engine);
+
+	if (!staging_grow(engine, budget)) {
+		int err;
+
+		if (!io->targets && io_files_avoid_direct(io)) {
+			staging_leave(io);
+			io_batch_note(io, IO_NOTE_NO_STAGING,
+				      "the pool has no room to stage O_DIRECT");
+			io_plan(io, IO_BUFFER_SIZE);
+			return 0;
+		}
+		/* Only now is it worth all that the pool can do about a shortage. */
+		err = staging_add(engine, MIN_BUFFER_SIZE, budget);
+		if (err)
+			return error_set(-err, "no room for a staging buffer: %s",
+					 pinned_last_error());
+		staging_grow(engine, budget);
 	}
-	if (io->targets || !io_files_avoid_direct(io))
-		return error_set(-err, "no room for a staging buffer: %s", pinned_last_error());
-	io_batch_note(io, IO_NOTE_NO_STAGING, "the pool has no room to stage O_DIRECT");
-	io_plan(io, IO_BUFFER_SIZE);
+	batch_fit(io);
 	return 0;
+}
+
+/* Batches that wait for a stream leave a quarter of the buffers to those that do not. */
+static bool slots_claim(struct pinned_io *io, unsigned int wanted, size_t budget)
+{
+	struct io_staging *staging = &io->engine->staging;
+	unsigned int left = buffer_limit(budget, buffer_size_for(budget)) * 3 / 4;
+	unsigned int share = MIN(MIN(wanted, IO_MAX_SLOTS), left);
+	bool claimed;
+
+	io_lock(io->engine);
+	left = sub_or_zero(left, staging->ordered_demand);
+	claimed = left && left >= MIN(share, FEW_BUFFERS);
+	if (claimed) {
+		io->staging_share = MIN(share, left);
+		io->staging_kept = true;
+		staging->ordered_demand += io->staging_share;
+		staging->users++;
+	}
+	io_unlock(io->engine);
+	return claimed;
+}
+
+/* Plans a batch that keeps its buffers as slots. False if it needs some and none can be had. */
+bool io_staging_keep(struct pinned_io *io)
+{
+	unsigned int wanted = io_plan(io, IO_BUFFER_SIZE);
+	struct io_engine *engine = io->engine;
+	struct io_staging *staging = &engine->staging;
+	struct io_order *order = &io->order;
+	size_t budget;
+
+	if (!wanted)
+		return true;
+	budget = staging_budget(io->pool);
+	staging_refit(engine, budget);
+	if (!slots_claim(io, wanted, budget))
+		return false;
+	staging_grow(engine, budget);
+	io_lock(engine);
+	while (staging->idle && order->slot_count < io->staging_share &&
+	       staging->kept + 1 < staging->count) {
+		order->slots[order->slot_count++] = io_staging_take_locked(engine);
+		staging->kept++;
+	}
+	io_unlock(engine);
+	if (order->slot_count)
+		batch_fit(io);
+	else
+		staging_leave(io);
+	return order->slot_count;
 }
 
 void io_staging_leave_locked(struct pinned_io *io)
@@ -256,6 +311,7 @@ void io_staging_leave_locked(struct pinned_io *io)
 
 	if (!io->staging_share)
 		return;
+	staging->kept -= order->slot_count;
 	while (order->slot_count)
 		io_staging_put_locked(io->engine, order->slots[--order->slot_count]);
 	if (io->staging_kept)
@@ -264,5 +320,4 @@ void io_staging_leave_locked(struct pinned_io *io)
 		staging->shared_demand -= io->staging_share;
 	io->staging_share = 0;
 	staging->users--;
-	pthread_cond_broadcast(&staging->changed);
 }

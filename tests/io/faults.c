@@ -64,8 +64,11 @@ static int fail_with(int error)
 ssize_t pread(int fd, void *data, size_t size, off_t offset)
 {
 	int error = fault_choose(fd, &size, offset);
+	ssize_t moved = error ? fail_with(error) : NEXT(pread)(fd, data, size, offset);
 
-	return error ? fail_with(error) : NEXT(pread)(fd, data, size, offset);
+	if (atomic_exchange(&faults.truncate_after_read, false))
+		assert_that(!ftruncate(fd, 100));
+	return moved;
 }
 
 ssize_t pwrite(int fd, const void *data, size_t size, off_t offset)

@@ -14,6 +14,7 @@ struct faults {
 	_Atomic uint64_t bad_offset;
 	_Atomic uint64_t hold_offset; /* if set, calls from there on wait until it is cleared */
 	atomic_int sync_error;
+	atomic_bool truncate_after_read; /* the next pread is overtaken by a truncation */
 
 	atomic_uint injected;
 	atomic_uint held; /* calls waiting now */

@@ -208,6 +208,17 @@ static void truncation_under_a_ring_is_an_error(void **state)
 	assert_nothing_in_flight(true);
 }
 
+/* Such a read succeeds, and may have copied the zeroed end of the last page. */
+static void a_read_overtaken_by_truncation_is_an_error(void **state)
+{
+	for (size_t size = 4000; size <= 400000; size *= 100) {
+		scene_open(MEMORY_PINNED);
+		faults.truncate_after_read = true;
+		assert_error(pinned_read(host, whole.fd, 0, size, whole.data), ENODATA,
+			     "offset 100");
+	}
+}
+
 static void a_bad_sector_is_reported_with_its_offset(void **state)
 {
 	scene_open(MEMORY_DEVICE);
@@ -357,6 +368,7 @@ static void a_dead_context_does_not_hang_the_wait(void **state)
 	fake_cuda_hold(stream);
 	io = batch_read(host, &whole, 1, PINNED_IO_STREAM, stream);
 	fake_cuda_fail_from("cuEventQuery", 1, CUDA_ERROR_ILLEGAL_ADDRESS);
+	assert_eventually(batch_status(io).finished);
 	assert_error(batch_end(io).result, EIO, "700");
 	/* The stream is never to run again, which the driver's exit handler would undo. */
 	_exit(0);
@@ -419,6 +431,7 @@ int main(void)
 		cmocka_unit_test(five_gib_from_an_odd_offset),
 		cmocka_unit_test(truncation_in_mid_load_is_an_error),
 		cmocka_unit_test(truncation_under_a_ring_is_an_error),
+		cmocka_unit_test(a_read_overtaken_by_truncation_is_an_error),
 		cmocka_unit_test(a_bad_sector_is_reported_with_its_offset),
 		cmocka_unit_test(a_full_device_is_an_error),
 		cmocka_unit_test(a_full_file_system_is_an_error),

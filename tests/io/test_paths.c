@@ -378,6 +378,82 @@ static void staging_fits_a_small_cap(void **state)
 	assert_ok(pinned_free(host, filler));
 }
 
+static int handler_spill(struct pinned_pool *pool, size_t size, void *arg)
+{
+	unsigned int *calls = arg;
+
+	if (!(*calls)++)
+		assert_error(pinned_write(pool, file, 0, MIB, gpu_buffer(MIB), 0), ENOMEM,
+			     "staging");
+	return 0;
+}
+
+static void the_out_of_memory_handler_is_the_last_resort_and_may_write(void **state)
+{
+	struct pinned_io_range range;
+	unsigned int calls = 0;
+
+	scene_open("host_max:16M");
+	range = (struct pinned_io_range){ file, 1, MIB, block_new(host, 16 * MIB) };
+	assert_ok(pinned_pool_set_oom(host, handler_spill, &calls));
+	assert_reason(batch_end(batch_read(host, &range, 1, PINNED_IO_DIRECT, NULL)), "no room");
+	assert_cmp(calls, ==, 0);
+	assert_error(pinned_read(host, file, 0, MIB, gpu_buffer(MIB)), ENOMEM, "staging");
+	assert_cmp(calls, ==, 2);
+}
+
+static void a_held_stream_never_takes_all_the_staging(void **state)
+{
+	struct pinned_io_range range;
+	struct pinned_io *held;
+	CUstream stream;
+
+	scene_open("host_max:64M");
+	block_new(host, 58 * MIB);
+	range = (struct pinned_io_range){ file, 0, SIZE, gpu_buffer(SIZE) };
+	stream = stream_new();
+	fake_cuda_hold(stream);
+	held = batch_read(host, &range, 1, PINNED_IO_STREAM, stream);
+	load(MEMORY_DEVICE, 0);
+	assert_reason(load(MEMORY_DEVICE, PINNED_IO_STREAM), "no staging to spare");
+	assert_false(batch_status(held).finished);
+	fake_cuda_release(stream);
+	assert_ok(batch_end(held).result);
+	assert_true(gpu_matches(range.data, SIZE, 1));
+}
+
+static void many_batches_share_few_buffers(void **state)
+{
+	struct pinned_io_range ranges[2000];
+	struct pinned_io *batches[ARRAY_SIZE(ranges)];
+	struct memory memory;
+
+	scene_open("host_max:2M,threads:16");
+	memory = memory_new(host, MEMORY_DEVICE, SIZE);
+	faults.hold_offset = 1;
+	for (size_t i = 0; i < ARRAY_SIZE(ranges); i++) {
+		ranges[i] =
+			(struct pinned_io_range){ file, 1 + i * 77, 999, memory.data + i * 1000 };
+		batches[i] = batch_read(host, &ranges[i], 1, 0, NULL);
+	}
+	faults.hold_offset = 0;
+	for (size_t i = 0; i < ARRAY_SIZE(ranges); i++)
+		assert_ok(batch_end(batches[i]).result);
+	assert_loaded(&memory, ranges, ARRAY_SIZE(ranges));
+}
+
+static void stream_order_holds_without_cuda(void **state)
+{
+	struct pinned_io_range range = { file_new(0, 0), 0, SIZE, NULL };
+	struct pinned_io *io;
+
+	host = host_pool("cuda:off");
+	range.data = block_new(host, SIZE);
+	io = batch_write(host, &range, 1, PINNED_IO_STREAM | PINNED_IO_DURABLE, NULL);
+	assert_true(batch_status(io).finished);
+	assert_ok(batch_end(io).result);
+}
+
 static void no_thread_can_be_started(void **state)
 {
 	scene_open(NULL);
@@ -459,6 +535,10 @@ int main(void)
 		cmocka_unit_test(the_callers_own_direct_descriptor_takes_any_range),
 		cmocka_unit_test(staging_is_bounded_and_goes_at_trim),
 		cmocka_unit_test(staging_fits_a_small_cap),
+		cmocka_unit_test(the_out_of_memory_handler_is_the_last_resort_and_may_write),
+		cmocka_unit_test(a_held_stream_never_takes_all_the_staging),
+		cmocka_unit_test(many_batches_share_few_buffers),
+		cmocka_unit_test(stream_order_holds_without_cuda),
 		cmocka_unit_test(no_thread_can_be_started),
 		cmocka_unit_test(host_transfers_do_not_start_cuda),
 		cmocka_unit_test(device_one_gets_no_context_on_device_zero),
