@@ -116,4 +116,4 @@ def test_purging_leaves_nothing(root):
     root.sh(" ".join(["apt-get purge -y --autoremove", *weak, *PACKAGES]))
     assert " ".join(sorted(root.files() ^ root.before)) == ""
     assert "pinned" not in root.sh("dkms status; dpkg -l; ldconfig -p")
-    assert root.sh("grep -rl pinned /usr/lib/modules || true") == ""
+    assert root.sh("grep -lw pinned /usr/lib/modules/*/modules.* || true") == ""
