@@ -131,7 +131,8 @@ static void a_capture_that_ended_unseen_holds_nothing_up(void **state)
 	for (int i = 0; i < 2; i++)
 		assert_ok(pinned_free(pool, block_new_on(pool, SIZE, i ? stream_new() : stream)));
 	assert_eventually(pool_drains());
-	if (pool_device == PINNED_HOST) {
+	/* The driver's own memory cannot be shared. */
+	if (pool_device == PINNED_HOST && stats_of(pool).backend != PINNED_BACKEND_DRIVER) {
 		struct pinned_shared *shared;
 
 		assert_ok(pinned_shared_create(pool, SIZE, &shared));
