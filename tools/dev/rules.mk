@@ -13,7 +13,8 @@ JOBS ?= $(shell nproc)
 
 BUILD_DEBS += gcc libc6-dev binutils libnuma-dev liburing-dev
 TEST_DEBS += clang-format clang-tidy shellcheck python3 python3-venv python3-dev ca-certificates
-TEST_PIPS += ruff mypy pytest
+# Pinned, since each release formats and objects a little differently.
+TEST_PIPS += ruff==0.17.8 mypy==2.5.0 pytest
 
 .PHONY: setup setup-build lint-files lint-werror lint-kmod
 
