@@ -16,6 +16,12 @@
 
 static const size_t sizes[] = { 4 * KIB, MIB, 16 * MIB };
 
+enum pair_kind {
+	PAIR_HOST,
+	PAIR_DEVICE,
+	PAIR_DEVICE_DEFAULT, /* on the default stream, where PyTorch works unless told otherwise */
+};
+
 struct race {
 	const struct peer *peer;
 	const struct gpu *gpu;
@@ -144,19 +150,21 @@ static int race_run(struct race *race, struct row *row, int samples)
 	return err;
 }
 
-static struct metric *pairs_measure(struct bench *bench, bool device, size_t size, int threads)
+static struct metric *pairs_measure(struct bench *bench, enum pair_kind kind, size_t size,
+				    int threads)
 {
 	static const enum peer_id host_peers[] = { OURS_HOST, TORCH_HOST, PEER_COUNT };
 	static const enum peer_id device_peers[] = { OURS_DEVICE, DRIVER_DEVICE, TORCH_DEVICE,
 						     PEER_COUNT };
-	const char *kind = device ? "device" : "host";
+	bool device = kind != PAIR_HOST, by_default = kind == PAIR_DEVICE_DEFAULT;
 	struct metric *metric;
 	char id[48];
 
-	snprintf(id, sizeof(id), "%s.%zuk.%d", kind, size / KIB, threads);
-	metric = bench_metric(bench, id, UNIT_SECONDS, "Warm %s allocate + free, %s, %d thread%s",
+	snprintf(id, sizeof(id), "%s.%zuk.%d%s", device ? "device" : "host", size / KIB, threads,
+		 by_default ? ".default" : "");
+	metric = bench_metric(bench, id, UNIT_SECONDS, "Warm %s allocate + free, %s, %d thread%s%s",
 			      device ? "device" : "pinned", SIZE_TEXT(size), threads,
-			      threads > 1 ? "s" : "");
+			      threads > 1 ? "s" : "", by_default ? ", default stream" : "");
 	for (const enum peer_id *peer = device ? device_peers : host_peers; *peer != PEER_COUNT;
 	     peer++) {
 		struct row *row = bench_row(bench, metric, *peer);
@@ -169,7 +177,8 @@ static struct metric *pairs_measure(struct bench *bench, bool device, size_t siz
 
 		if (row->missing[0])
 			continue;
-		if ((device && gpu_streams_create(&bench->gpu, race.streams, threads)) ||
+		if ((kind == PAIR_DEVICE &&
+		     gpu_streams_create(&bench->gpu, race.streams, threads)) ||
 		    race_run(&race, row, bench_quick_samples(bench)))
 			bench_fail(bench, row);
 		gpu_streams_destroy(race.streams, threads);
@@ -183,12 +192,18 @@ void bench_host(struct bench *bench)
 		struct metric *one, *many;
 
 		cli_progress("host", i, ARRAY_SIZE(sizes));
-		one = pairs_measure(bench, false, sizes[i], 1);
-		many = pairs_measure(bench, false, sizes[i], MANY_THREADS);
+		one = pairs_measure(bench, PAIR_HOST, sizes[i], 1);
+		many = pairs_measure(bench, PAIR_HOST, sizes[i], MANY_THREADS);
 		one->charted = many->charted = sizes[i] == MIB;
 		metric_target(one, "the lead over PyTorch", metric_lead(one, 1), AT_LEAST, 3);
 		metric_target(many, "the lead over PyTorch", metric_lead(many, 1), AT_LEAST, 40);
 	}
+}
+
+static void device_targets(struct metric *metric)
+{
+	metric_target(metric, "the lead over cudaMallocAsync", metric_lead(metric, 1), AT_LEAST, 8);
+	metric_target(metric, "the lead over PyTorch", metric_lead(metric, 2), AT_LEAST, 15);
 }
 
 void bench_device(struct bench *bench)
@@ -197,15 +212,16 @@ void bench_device(struct bench *bench)
 		struct metric *one, *many;
 
 		cli_progress("device", i, ARRAY_SIZE(sizes));
-		one = pairs_measure(bench, true, sizes[i], 1);
-		many = pairs_measure(bench, true, sizes[i], MANY_THREADS);
+		one = pairs_measure(bench, PAIR_DEVICE, sizes[i], 1);
+		many = pairs_measure(bench, PAIR_DEVICE, sizes[i], MANY_THREADS);
 		one->charted = sizes[i] == MIB;
-		metric_target(one, "the lead over cudaMallocAsync", metric_lead(one, 1), AT_LEAST,
-			      8);
-		metric_target(one, "the lead over PyTorch", metric_lead(one, 2), AT_LEAST, 15);
+		device_targets(one);
 		metric_target(many, "the time relative to one thread",
 			      row_summary(&many->rows[0]).median /
 				      row_summary(&one->rows[0]).median,
 			      AT_MOST, 2);
 	}
+	device_targets(pairs_measure(bench, PAIR_DEVICE_DEFAULT, MIB, 1));
+	/* Too large to leave unfenced, so that every free records an event. */
+	device_targets(pairs_measure(bench, PAIR_DEVICE, 256 * MIB, 1));
 }
