@@ -177,6 +177,10 @@ void io_targets_free(struct pinned_io *io)
 		struct cuda_scope scope;
 
 		if (target->stream && !cuda_enter(&scope, target->ctx)) {
+			for (unsigned int i = 0; i < IO_MAX_BUFFERS; i++) {
+				if (target->events[i])
+					cuda.event_destroy(target->events[i]);
+			}
 			cuda.stream_destroy(target->stream);
 			cuda_leave(&scope);
 		}
@@ -226,6 +230,20 @@ int io_copy_enqueue(const struct io_job *job, CUstream stream)
 	return err ? err : copy_enqueue(&copy, job->io->write, stream);
 }
 
+static int job_event(const struct io_job *job, CUevent *event)
+{
+	CUevent *kept = &job->target->events[job->buffer->index];
+	int err = 0;
+
+	*event = *kept;
+	if (!*event)
+		err = cuda_check(cuda.event_create(event, CU_EVENT_DISABLE_TIMING),
+				 "cuEventCreate");
+	if (!err)
+		*kept = *event;
+	return err;
+}
+
 /* On success job->copied is set. On failure nothing is left in flight. */
 int io_copy_start(struct io_job *job)
 {
@@ -236,18 +254,15 @@ int io_copy_start(struct io_job *job)
 
 	if (err)
 		return err;
-	err = cuda_check(cuda.event_create(&event, CU_EVENT_DISABLE_TIMING), "cuEventCreate");
-	if (!err) {
+	err = job_event(job, &event);
+	if (!err)
 		err = io_copy_enqueue(job, stream);
-		if (!err)
-			err = cuda_check(cuda.event_record(event, stream), "cuEventRecord");
-		if (err) {
-			cuda.stream_sync(stream);
-			cuda.event_destroy(event);
-		} else {
-			job->copied = event;
-		}
-	}
+	if (!err)
+		err = cuda_check(cuda.event_record(event, stream), "cuEventRecord");
+	if (err)
+		cuda.stream_sync(stream);
+	else
+		job->copied = event;
 	cuda_leave(&scope);
 	return err;
 }
@@ -264,7 +279,6 @@ int io_copy_finish(struct io_job *job)
 	err = cuda_check(cuda.event_sync(event), "waiting for a copy");
 	if (err)
 		cuda.stream_sync(job->target->stream);
-	cuda.event_destroy(event);
 	cuda_leave(&scope);
 	return err;
 }

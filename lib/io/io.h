@@ -27,8 +27,9 @@
 /* Below this, neither O_DIRECT nor a second thread repays its cost. */
 #define IO_SMALL (256 * KIB)
 
-#define IO_BUFFER_SIZE (2 * MIB)
-#define IO_MAX_BUFFERS 120U /* with their padding, under 256 MiB */
+/* With smaller buffers, the workers queue for the driver's lock. */
+#define IO_BUFFER_SIZE (4 * MIB)
+#define IO_MAX_BUFFERS 56U /* with the pool's rounding, under 256 MiB */
 #define IO_MAX_SLOTS 32U
 #define IO_MAX_PIECES 256U
 #define IO_MAX_WORKERS 16U
@@ -61,6 +62,7 @@ struct io_target {
 	struct io_target *next;
 	CUcontext ctx;
 	CUstream stream; /* ours; a stream-ordered batch has none */
+	CUevent events[IO_MAX_BUFFERS]; /* made and used by whoever has that staging buffer */
 	int device;
 	bool retained;
 	bool ownerless; /* serves the device's memory that belongs to no context */

@@ -93,7 +93,8 @@ bool io_pool_has_room(struct pinned_pool *pool, size_t size)
 	if (!pinned_pool_stats(pool, &stats) &&
 	    stats.allocated_bytes + stats.pending_bytes + size <= stats.reserved_bytes)
 		return true;
-	return !pinned_pool_memory(pool, &free_bytes, NULL) && free_bytes >= GROWTH_UNIT;
+	return !pinned_pool_memory(pool, &free_bytes, NULL) &&
+	       free_bytes >= round_up(size, GROWTH_UNIT);
 }
 
 static void buffer_insert_locked(struct io_engine *engine, void *block, size_t size)
