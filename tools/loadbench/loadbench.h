@@ -19,6 +19,8 @@ struct bench {
 	int fd;
 	int direct_fd; /* -1 where O_DIRECT is refused */
 	CUstream stream;
+	void *cufile; /* its handles for the two, or NULL */
+	void *cufile_direct;
 };
 
 /* @count ranges of equal size, each with its destination on the device. */
@@ -39,11 +41,12 @@ void bench_check(int err);
 
 /* These return bytes per second. */
 double peer_pread_copy(const struct bench *bench, const struct work *work, uint64_t limit_ns);
-double peer_disk(const struct bench *bench, const struct work *work, const struct shape *shape);
-double peer_cufile(const struct bench *bench, const struct work *work, int fd,
+double peer_disk(const struct bench *bench, const struct work *work, int fd,
+		 const struct shape *shape);
+double peer_cufile(const struct bench *bench, const struct work *work, void *handle,
 		   const struct shape *shape);
 
-/* NULL if cuFile can be used, or else why not. */
-const char *cufile_open(void);
+/* cuFile's handle for a file that still has a name. Prints why, if it gives NULL. */
+void *cufile_open(int fd);
 
 #endif

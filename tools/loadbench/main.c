@@ -18,11 +18,10 @@
 #define COLD_RUNS 3
 #define RECORDS ((size_t)100000)
 #define RECORD_SIZE (16 * KIB)
-#define COLD_SIZE (2 * GIB)
+#define COLD_SIZE GIB
 #define MIN_SIZE (64 * MIB)
 #define TRIAL_NS (300 * NS_PER_MS)
-#define PEER_NS (600 * NS_PER_MS)
-#define UNLIMITED_NS (3600000 * NS_PER_MS)
+#define DISK_NS (1200 * NS_PER_MS)
 
 struct series {
 	double rates[RUNS];
@@ -77,6 +76,10 @@ static void file_create(struct bench *bench, const char *folder)
 	if (bench->fd < 0)
 		err(1, "creating a file in %s", folder);
 	bench->direct_fd = open(path, O_RDONLY | O_DIRECT);
+	if (!gpu_is_fake()) {
+		bench->cufile = cufile_open(bench->fd);
+		bench->cufile_direct = cufile_open(bench->direct_fd);
+	}
 	unlink(path);
 	for (size_t offset = 0; offset < bench->size; offset += MIN_SIZE) {
 		for (size_t i = 0; i < MIN_SIZE / sizeof(*words); i++)
@@ -156,23 +159,27 @@ static double ours_verified(const struct bench *bench, const struct work *work, 
 	return rate;
 }
 
-static void cached_measure(const struct bench *bench, const struct work *work, bool cufile)
+static void cached_measure(const struct bench *bench, const struct work *work)
 {
 	struct series first = { 0 }, ours = { 0 }, ordered = { 0 }, loop = { 0 }, nvidia = { 0 };
 	struct shape shape = { .width = 16, .block = 16 * MIB, .limit_ns = TRIAL_NS };
+	struct shape readers = { .width = 16, .block = 4 * MIB, .limit_ns = TRIAL_NS };
+	struct series cache = { 0 };
 
 	series_add(&first, ours_verified(bench, work, false));
 	ours_verified(bench, work, true);
 	for (int run = 0; run < RUNS; run++) {
 		series_add(&ours, ours_run(bench, work, false));
+		series_add(&cache, peer_disk(bench, work, bench->fd, &readers));
 		series_add(&ordered, ours_run(bench, work, true));
 		series_add(&loop, peer_pread_copy(bench, work, TRIAL_NS));
-		series_add(&nvidia, cufile ? peer_cufile(bench, work, bench->fd, &shape) : 0);
+		series_add(&nvidia, peer_cufile(bench, work, bench->cufile, &shape));
 	}
 	printf("Cached file, %s\n", SIZE_TEXT(bench->size));
 	series_print("libpinned", &ours, NULL);
 	series_print("libpinned, in stream order", &ordered, NULL);
 	series_print("libpinned, first call on an empty pool", &first, NULL);
+	series_print("page cache, no GPU: threads, 16 x 4096 KiB", &cache, &ours);
 	series_print("one thread, pread + copy", &loop, &ours);
 	series_print("cuFile, 16 threads", &nvidia, &ours);
 }
@@ -188,21 +195,21 @@ static struct shape disk_best(const struct bench *bench, const struct work *work
 		double rate;
 
 		trial.limit_ns = TRIAL_NS;
-		rate = peer_disk(bench, work, &trial);
+		rate = peer_disk(bench, work, bench->direct_fd, &trial);
 		if (rate > best_rate) {
 			best_rate = rate;
 			best = trial;
 		}
 	}
-	best.limit_ns = UNLIMITED_NS;
+	best.limit_ns = DISK_NS;
 	return best;
 }
 
 static void cold_measure(const struct bench *bench, const struct work *work,
-			 const struct shape *shapes, bool cufile)
+			 const struct shape *shapes)
 {
 	struct series ours = { 0 }, disk = { 0 }, loop = { 0 }, nvidia = { 0 };
-	struct shape shape = { .width = 16, .block = 16 * MIB, .limit_ns = PEER_NS };
+	struct shape shape = { .width = 16, .block = 16 * MIB, .limit_ns = TRIAL_NS };
 	struct shape best;
 	char name[64];
 
@@ -210,11 +217,10 @@ static void cold_measure(const struct bench *bench, const struct work *work,
 	best = disk_best(bench, work, shapes);
 	for (int run = 0; run < COLD_RUNS; run++) {
 		series_add(&ours, (run ? ours_run : ours_verified)(bench, work, false));
-		series_add(&disk, peer_disk(bench, work, &best));
-		series_add(&nvidia,
-			   cufile ? peer_cufile(bench, work, bench->direct_fd, &shape) : 0);
+		series_add(&disk, peer_disk(bench, work, bench->direct_fd, &best));
+		series_add(&nvidia, peer_cufile(bench, work, bench->cufile_direct, &shape));
 		file_evict(bench);
-		series_add(&loop, peer_pread_copy(bench, work, PEER_NS));
+		series_add(&loop, peer_pread_copy(bench, work, TRIAL_NS));
 		file_evict(bench);
 	}
 	snprintf(name, sizeof(name), "O_DIRECT, no GPU: %s %u x %zu KiB",
@@ -225,7 +231,7 @@ static void cold_measure(const struct bench *bench, const struct work *work,
 	series_print("cuFile, 16 threads", &nvidia, &ours);
 }
 
-static void cold_file_measure(const struct bench *bench, bool cufile)
+static void cold_file_measure(const struct bench *bench)
 {
 	static const struct shape shapes[] = {
 		{ .width = 4, .block = 4 * MIB },
@@ -238,11 +244,11 @@ static void cold_file_measure(const struct bench *bench, bool cufile)
 	struct pinned_io_range range = { bench->fd, 0, MIN(bench->size, COLD_SIZE), bench->device };
 
 	printf("Cold file, %s\n", SIZE_TEXT(range.size));
-	cold_measure(bench, &(struct work){ &range, 1 }, shapes, cufile);
+	cold_measure(bench, &(struct work){ &range, 1 }, shapes);
 }
 
 /* Distinct records, in a fixed random order over the whole file. */
-static void records_measure(const struct bench *bench, bool cufile)
+static void records_measure(const struct bench *bench)
 {
 	static const struct shape shapes[] = {
 		{ .width = 32, .block = RECORD_SIZE },
@@ -265,7 +271,7 @@ static void records_measure(const struct bench *bench, bool cufile)
 		work.ranges[other].offset = i * RECORD_SIZE;
 	}
 	printf("%zu cold records of 16 KiB\n", work.count);
-	cold_measure(bench, &work, shapes, cufile);
+	cold_measure(bench, &work, shapes);
 	free(work.ranges);
 }
 
@@ -296,7 +302,6 @@ int main(int argc, char **argv)
 	struct pinned_stats stats = { .size = sizeof(stats) };
 	struct bench bench = { .size = 4 * GIB };
 	struct pinned_io_range whole;
-	const char *no_cufile;
 
 	if (argc < 2 || argc > 3 || argv[1][0] == '-')
 		errx(2, "usage: loadbench FOLDER [SIZE]");
@@ -305,15 +310,13 @@ int main(int argc, char **argv)
 	bench.size = MAX(round_down(bench.size, MIN_SIZE), MIN_SIZE);
 	setvbuf(stdout, NULL, _IOLBF, 0);
 	bench_open(&bench, argv[1]);
-	no_cufile = gpu_is_fake() ? "it needs a real driver" : cufile_open();
-	printf("%s, %ld CPUs; cuFile: %s\n", bench.gpu.name, sysconf(_SC_NPROCESSORS_ONLN),
-	       no_cufile ? no_cufile : "loaded");
+	printf("%s, %ld CPUs\n", bench.gpu.name, sysconf(_SC_NPROCESSORS_ONLN));
 
 	whole = (struct pinned_io_range){ bench.fd, 0, bench.size, bench.device };
-	cached_measure(&bench, &(struct work){ &whole, 1 }, !no_cufile);
+	cached_measure(&bench, &(struct work){ &whole, 1 });
 	if (bench.direct_fd >= 0) {
-		cold_file_measure(&bench, !no_cufile);
-		records_measure(&bench, !no_cufile);
+		cold_file_measure(&bench);
+		records_measure(&bench);
 	} else {
 		printf("No cold figures: %s refuses O_DIRECT\n", argv[1]);
 	}

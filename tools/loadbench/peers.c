@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <err.h>
 #include <liburing.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #include "loadbench.h"
@@ -20,6 +21,7 @@ struct pass {
 	atomic_size_t next;
 	atomic_size_t bytes;
 	atomic_uint threads;
+	int fd;
 	void *cufile;
 };
 
@@ -38,11 +40,7 @@ struct cufile_descriptor {
 	const void *ops;
 };
 
-static struct {
-	struct cufile_status (*handle_register)(void **handle, struct cufile_descriptor *file);
-	void (*handle_deregister)(void *handle);
-	ssize_t (*read)(void *handle, void *base, size_t size, off_t offset, off_t base_offset);
-} cufile;
+static ssize_t (*cufile_read)(void *handle, void *base, size_t size, off_t offset, off_t skip);
 
 static void pass_start(struct pass *pass, const struct bench *bench, const struct work *work,
 		       size_t block, uint64_t limit_ns)
@@ -114,7 +112,7 @@ static void *disk_thread(void *arg)
 	struct pinned_io_range block;
 
 	while (pass_next(pass, &block))
-		block_read(pass->bench->direct_fd, memory, &block);
+		block_read(pass->fd, memory, &block);
 	return NULL;
 }
 
@@ -126,7 +124,7 @@ static bool ring_refill(struct pass *pass, struct io_uring *ring, char *memory)
 	if (!pass_next(pass, &block))
 		return false;
 	sqe = io_uring_get_sqe(ring);
-	io_uring_prep_read(sqe, pass->bench->direct_fd, memory, block.size, block.offset);
+	io_uring_prep_read(sqe, pass->fd, memory, block.size, block.offset);
 	io_uring_sqe_set_data(sqe, memory);
 	return true;
 }
@@ -156,12 +154,14 @@ static void disk_ring(struct pass *pass, unsigned int depth)
 	io_uring_queue_exit(&ring);
 }
 
-/* O_DIRECT into pinned memory and no further: what the disk can do. */
-double peer_disk(const struct bench *bench, const struct work *work, const struct shape *shape)
+/* Into pinned memory and no further: what the disk, or the page cache, can do. */
+double peer_disk(const struct bench *bench, const struct work *work, int fd,
+		 const struct shape *shape)
 {
 	struct pass pass;
 
 	pass_start(&pass, bench, work, shape->block, shape->limit_ns);
+	pass.fd = fd;
 	if (shape->ring)
 		disk_ring(&pass, shape->width);
 	else
@@ -169,20 +169,24 @@ double peer_disk(const struct bench *bench, const struct work *work, const struc
 	return pass_rate(&pass);
 }
 
-const char *cufile_open(void)
+void *cufile_open(int fd)
 {
-	void *library = dlopen("libcufile.so.0", RTLD_NOW);
-	struct cufile_status (*driver_open)(void);
+	struct cufile_status (*handle_register)(void **handle, struct cufile_descriptor *file);
+	struct cufile_descriptor file = { .type = 1, .fd = fd };
+	void *library = dlopen("libcufile.so.0", RTLD_NOW), *handle;
+	int error;
 
-	if (!library)
-		return "libcufile.so.0 is not installed";
-	driver_open = dlsym(library, "cuFileDriverOpen");
-	cufile.handle_register = dlsym(library, "cuFileHandleRegister");
-	cufile.handle_deregister = dlsym(library, "cuFileHandleDeregister");
-	cufile.read = dlsym(library, "cuFileRead");
-	if (!driver_open || !cufile.handle_register || !cufile.handle_deregister || !cufile.read)
-		return "libcufile.so.0 lacks a symbol";
-	return driver_open().error ? "cuFileDriverOpen failed" : NULL;
+	handle_register = library ? dlsym(library, "cuFileHandleRegister") : NULL;
+	cufile_read = library ? dlsym(library, "cuFileRead") : NULL;
+	if (!handle_register || !cufile_read) {
+		puts("cuFile is not installed");
+		return NULL;
+	}
+	/* The first call opens cuFile's driver. */
+	error = handle_register(&handle, &file).error;
+	if (error)
+		printf("cuFile refuses the file with error %d; see cufile.log\n", error);
+	return error ? NULL : handle;
 }
 
 static void *cufile_thread(void *arg)
@@ -193,7 +197,7 @@ static void *cufile_thread(void *arg)
 
 	bench_check(cuda_enter(&scope, pass->bench->gpu.ctx));
 	while (pass_next(pass, &block)) {
-		if (cufile.read(pass->cufile, block.data, block.size, (off_t)block.offset, 0) !=
+		if (cufile_read(pass->cufile, block.data, block.size, (off_t)block.offset, 0) !=
 		    (ssize_t)block.size)
 			pass->bytes -= block.size;
 	}
@@ -201,21 +205,16 @@ static void *cufile_thread(void *arg)
 	return NULL;
 }
 
-/* 0 if cuFile refuses the file. */
-double peer_cufile(const struct bench *bench, const struct work *work, int fd,
+/* 0 if cuFile does not work. */
+double peer_cufile(const struct bench *bench, const struct work *work, void *handle,
 		   const struct shape *shape)
 {
-	struct cufile_descriptor file = { .type = 1, .fd = fd };
 	struct pass pass;
-	void *handle;
-	double rate;
 
-	if (cufile.handle_register(&handle, &file).error)
+	if (!handle)
 		return 0;
 	pass_start(&pass, bench, work, shape->block, shape->limit_ns);
 	pass.cufile = handle;
 	pass_run_threads(&pass, shape->width, cufile_thread);
-	rate = pass_rate(&pass);
-	cufile.handle_deregister(handle);
-	return rate;
+	return pass_rate(&pass);
 }
