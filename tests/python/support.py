@@ -8,6 +8,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+TIMEOUT = int(os.environ.get("PYTEST_TIMEOUT", 280))
 FAKE_DRIVER = {"LD_LIBRARY_PATH": str(ROOT / os.environ.get("BUILD", "build") / "fake-cuda")}
 
 
@@ -16,14 +17,14 @@ def environment(*folders, **changes):
     return {**os.environ, "PYTHONPATH": ":".join(filter(None, paths)), **changes}
 
 
-def python(*arguments, env=None, timeout=280):
+def python(*arguments, env=None, timeout=TIMEOUT):
     """Runs a fresh interpreter, which must succeed, and returns its output."""
     result = subprocess.run(
         [sys.executable, "-X", "faulthandler", *map(str, arguments)],
         env=env or environment(),
         capture_output=True,
         text=True,
-        timeout=min(timeout, int(os.environ.get("PYTEST_TIMEOUT", timeout))),
+        timeout=timeout,
     )
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
     return result.stdout
@@ -38,7 +39,10 @@ def isolated(test=None, **variables):
     def run(**arguments):
         file = Path(sys.modules[test.__module__].__file__)
         call = f"{file.stem}.{test.__name__}.__wrapped__(**{arguments!r})"
-        code = f"from pathlib import PosixPath; import {file.stem}; {call}"
+        on_hang = (
+            f"import faulthandler; faulthandler.dump_traceback_later({TIMEOUT - 5}, exit=True)"
+        )
+        code = f"{on_hang}; from pathlib import PosixPath; import {file.stem}; {call}"
         python("-c", code, env=environment(file.parent, **variables))
 
     return run

@@ -215,12 +215,15 @@ def test_mem_pool(lend):
     pool = torch.cuda.MemPool(use_on_oom=lend)
     with torch.cuda.use_mem_pool(pool):
         assert pool.use_count() == 2
-        address = block(40 * MiB).data_ptr()
         survivor = block(20 * MiB, 1)
+        address = block(40 * MiB).data_ptr()
     assert pool.use_count() == 1
     outside = block(30 * MiB)
     assert not 0 <= outside.data_ptr() - address < 40 * MiB
-    assert (block(18 * MiB).data_ptr() - address in range(40 * MiB)) or not lend
+    # Only the MemPool's idle block makes room for this: it is borrowed, or else released.
+    calls = pinned.default_pool(0).stats().driver_calls
+    block(18 * MiB)
+    assert (pinned.default_pool(0).stats().driver_calls == calls) == lend
     del pool
     gc.collect()
     assert survivor[-1] == 1

@@ -54,8 +54,7 @@ class DataLoader(dataloader.DataLoader[_Sample_co]):
         return {**self.__dict__, "_store": None}
 
     def _get_iterator(self) -> dataloader._BaseDataLoaderIter:
-        wanted = self.num_workers > 0 or self.pin_memory
-        pin = wanted and torch.version.cuda is not None and torch.cuda.is_available()
+        pin = (self.num_workers > 0 or self.pin_memory) and _gpu_usable()
         if pin:
             install()
         if self.num_workers > 0:
@@ -69,6 +68,13 @@ class DataLoader(dataloader.DataLoader[_Sample_co]):
             direct.collate_fn = functools.partial(_stacking.collate_into, _pinned_empty)
             return dataloader._SingleProcessDataLoaderIter(direct)
         return super()._get_iterator()
+
+
+def _gpu_usable() -> bool:
+    """A process forked after CUDA was started cannot use it, but can still load data."""
+    return bool(
+        torch.version.cuda and not torch.cuda._is_in_bad_fork() and torch.cuda.is_available()
+    )
 
 
 def _pinned_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
