@@ -21,12 +21,12 @@
 #undef pr_fmt
 #define pr_fmt(fmt) "pinned: " fmt
 
+#include <linux/hashtable.h>
 #include <linux/list.h>
 #include <linux/mm.h>
 #include <linux/mutex.h>
 #include <linux/nodemask.h>
 #include <linux/workqueue.h>
-#include <linux/xarray.h>
 
 #include "pinned_uapi.h"
 
@@ -51,11 +51,15 @@ struct pinned_page {
 	struct folio *folio;
 	struct pinned_node *node;
 	struct pinned_owner *owner; /* while leased or pinned */
+	struct pinned_user *user; /* until zeroed, so that churn is bounded by the quota too */
+	unsigned long pinned_at; /* jiffies */
+	bool stuck; /* pinned for longer than a request waits */
 };
 
 struct pinned_scrubber {
 	struct work_struct work;
 	struct pinned_node *node;
+	int cpu;
 };
 
 struct pinned_node {
@@ -79,7 +83,8 @@ struct pinned_reserve {
 	struct list_head pinned_list;
 	struct delayed_work pin_poll;
 	struct list_head owners; /* those that have pages */
-	struct xarray users; /* by uid */
+	struct list_head waiters; /* requests, oldest first */
+	DECLARE_HASHTABLE(users, 8);
 	unsigned long user_quota;
 	unsigned long wait; /* jiffies that a request waits for returning pages */
 	nodemask_t node_mask;
@@ -88,8 +93,10 @@ struct pinned_reserve {
 
 /* What the quota applies to. */
 struct pinned_user {
+	struct hlist_node link;
 	kuid_t uid;
-	unsigned long pages;
+	unsigned long pages; /* leased or pinned */
+	unsigned long dirty;
 	unsigned long nr_owners;
 };
 
@@ -101,10 +108,11 @@ struct pinned_owner {
 	struct pid *creator;
 	unsigned long id;
 	unsigned long pages;
-	unsigned long given_back_at; /* jiffies */
-	bool closed;
+	unsigned long orphaned_at; /* jiffies when the creator was first seen dying or gone */
+	bool orphaned, sealed, closed;
 	struct {
 		unsigned long leased, pinned;
+		unsigned long stuck; /* of the pinned */
 	} on_node[];
 };
 
@@ -115,6 +123,9 @@ struct pinned_request {
 	unsigned long count;
 	unsigned long available; /* out */
 	struct list_head pages; /* out */
+
+	struct list_head link;
+	struct pinned_node *awaited; /* whose scrub is all that it waits for */
 };
 
 static inline unsigned long pinned_node_held(const struct pinned_node *node)
@@ -138,6 +149,8 @@ struct pinned_reserve *pinned_reserve_create(void);
 void pinned_reserve_destroy(struct pinned_reserve *reserve);
 int pinned_node_resize(struct pinned_node *node, unsigned long target);
 void pinned_node_shed(struct pinned_node *node);
+bool pinned_page_is_poisoned(const struct pinned_page *page);
+void pinned_page_destroy(struct pinned_page *page);
 
 /* take.c */
 int pinned_take(struct pinned_request *req);
@@ -154,8 +167,10 @@ struct pinned_owner *pinned_owner_create(struct pinned_reserve *reserve, kuid_t 
 void pinned_owner_close(struct pinned_owner *owner);
 void pinned_owner_charge(struct pinned_owner *owner, struct pinned_page *page);
 void pinned_owner_mark_pinned(struct pinned_page *page);
+void pinned_owner_mark_stuck(struct pinned_page *page);
 void pinned_owner_uncharge(struct pinned_page *page);
-unsigned long pinned_owner_returning(const struct pinned_owner *owner, int node_id);
+void pinned_user_uncharge(struct pinned_page *page);
+unsigned long pinned_owner_returning(struct pinned_owner *owner, int node_id);
 
 /* lease.c */
 long pinned_lease_create(struct pinned_reserve *reserve, struct pinned_lease_args __user *uargs);

@@ -20,6 +20,7 @@
 #include <linux/pseudo_fs.h>
 #include <linux/slab.h>
 #include <linux/uaccess.h>
+#include <linux/xarray.h>
 
 #include "features.h"
 
@@ -27,14 +28,14 @@
 
 struct pinned_lease {
 	struct pinned_owner *owner;
-	struct mutex lock; /* changes to pages, held, sealed and i_size */
+	struct mutex lock; /* changes to pages, held, i_size and owner->sealed */
 	struct xarray pages; /* struct pinned_page, by offset in huge pages */
 	unsigned long held;
-	bool sealed;
 };
 
 static int lease_fs_init_context(struct fs_context *fc)
 {
+	fc->s_iflags |= SB_I_NOEXEC | SB_I_NODEV;
 	return init_pseudo(fc, PINNED_FS_MAGIC) ? 0 : -ENOMEM;
 }
 
@@ -57,6 +58,8 @@ static vm_fault_t lease_fault(struct vm_fault *vmf)
 	struct pinned_lease *lease = vmf->vma->vm_file->private_data;
 	unsigned long index = vmf->pgoff >> PINNED_ORDER;
 	struct pinned_page *page;
+	struct page *subpage;
+	vm_fault_t ret;
 
 	xa_lock(&lease->pages);
 	page = xa_load(&lease->pages, index);
@@ -68,13 +71,19 @@ static vm_fault_t lease_fault(struct vm_fault *vmf)
 
 	/* The core unlocks it once it is mapped: see lease_punch(). */
 	folio_lock(page->folio);
+	subpage = folio_page(page->folio, vmf->pgoff - (index << PINNED_ORDER));
 	if (xa_load(&lease->pages, index) != page) {
-		folio_unlock(page->folio);
-		folio_put(page->folio);
-		return VM_FAULT_NOPAGE;
+		ret = VM_FAULT_NOPAGE;
+	} else if (PageHWPoison(subpage)) {
+		/* The core would handle this through folio->mapping, which is NULL. */
+		ret = VM_FAULT_HWPOISON;
+	} else {
+		vmf->page = subpage;
+		return VM_FAULT_LOCKED;
 	}
-	vmf->page = folio_page(page->folio, vmf->pgoff - (index << PINNED_ORDER));
-	return VM_FAULT_LOCKED;
+	folio_unlock(page->folio);
+	folio_put(page->folio);
+	return ret;
 }
 
 static const struct vm_operations_struct lease_vm_ops = {
@@ -148,7 +157,7 @@ static bool lease_is_callers(const struct pinned_lease *lease)
 
 static int lease_check_fill(struct pinned_lease *lease, unsigned long first, unsigned long count)
 {
-	if (lease->sealed)
+	if (lease->owner->sealed)
 		return -EPERM;
 	if (count && xa_find(&lease->pages, &first, first + count - 1, XA_PRESENT))
 		return -EEXIST;
@@ -238,7 +247,7 @@ static long lease_ioctl_release(struct file *file, struct pinned_range_args __us
 		return -EINVAL;
 
 	mutex_lock(&lease->lock);
-	if (lease->sealed)
+	if (lease->owner->sealed)
 		err = -EPERM;
 	else
 		lease_punch(file, args.offset >> PINNED_SHIFT, args.size >> PINNED_SHIFT, &pages);
@@ -253,8 +262,8 @@ static long lease_ioctl_seal(struct pinned_lease *lease)
 
 	mutex_lock(&lease->lock);
 	if (lease_is_callers(lease))
-		lease->sealed = true;
-	else if (!lease->sealed)
+		WRITE_ONCE(lease->owner->sealed, true);
+	else if (!lease->owner->sealed)
 		err = -EPERM;
 	mutex_unlock(&lease->lock);
 	return err;
@@ -268,7 +277,7 @@ static long lease_ioctl_info(struct file *file, struct pinned_info_args __user *
 	mutex_lock(&lease->lock);
 	info.size = i_size_read(file_inode(file));
 	info.held = pinned_bytes(lease->held);
-	info.flags = lease->sealed ? PINNED_INFO_SEALED : 0;
+	info.flags = lease->owner->sealed ? PINNED_INFO_SEALED : 0;
 	mutex_unlock(&lease->lock);
 	return copy_to_user(uargs, &info, sizeof(info)) ? -EFAULT : 0;
 }

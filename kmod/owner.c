@@ -1,55 +1,54 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
-/* Who is charged for each leased or pinned page. All under reserve->lock. */
+/* Who is charged for each page that is not free. All under reserve->lock. */
 #include "internal.h"
 
 #include <linux/pid.h>
 #include <linux/sched/signal.h>
 #include <linux/slab.h>
 
-static struct pinned_user *user_get(struct pinned_reserve *reserve, kuid_t uid)
+/* Finds the user, or else takes *@spare for it: reclaim under the lock would stall everybody. */
+static struct pinned_user *user_get(struct pinned_reserve *reserve, kuid_t uid,
+				    struct pinned_user **spare)
 {
-	struct pinned_user *user = xa_load(&reserve->users, __kuid_val(uid));
+	struct pinned_user *user;
 
+	hash_for_each_possible(reserve->users, user, link, __kuid_val(uid))
+		if (uid_eq(user->uid, uid))
+			break;
 	if (!user) {
-		user = kzalloc(sizeof(*user), GFP_KERNEL);
-		if (!user)
-			return NULL;
+		swap(user, *spare);
 		user->uid = uid;
-		if (xa_insert(&reserve->users, __kuid_val(uid), user, GFP_KERNEL)) {
-			kfree(user);
-			return NULL;
-		}
+		hash_add(reserve->users, &user->link, __kuid_val(uid));
 	}
 	user->nr_owners++;
 	return user;
 }
 
-static void user_put(struct pinned_reserve *reserve, struct pinned_user *user)
+static void user_free_if_done(struct pinned_user *user)
 {
-	if (--user->nr_owners)
+	if (user->nr_owners || user->dirty)
 		return;
-	xa_erase(&reserve->users, __kuid_val(user->uid));
+	hash_del(&user->link);
 	kfree(user);
 }
 
 /* An empty account for the calling process, charged to @uid; or NULL. */
 struct pinned_owner *pinned_owner_create(struct pinned_reserve *reserve, kuid_t uid)
 {
+	struct pinned_user *spare = kzalloc(sizeof(*spare), GFP_KERNEL);
 	struct pinned_owner *owner;
 
+	if (!spare)
+		return NULL;
 	owner = kzalloc(struct_size(owner, on_node, nr_node_ids), GFP_KERNEL_ACCOUNT);
-	if (!owner)
-		return NULL;
-
-	mutex_lock(&reserve->lock);
-	owner->user = user_get(reserve, uid);
-	mutex_unlock(&reserve->lock);
-	if (!owner->user) {
-		kfree(owner);
-		return NULL;
+	if (owner) {
+		owner->reserve = reserve;
+		owner->creator = get_pid(task_tgid(current));
+		mutex_lock(&reserve->lock);
+		owner->user = user_get(reserve, uid, &spare);
+		mutex_unlock(&reserve->lock);
 	}
-	owner->reserve = reserve;
-	owner->creator = get_pid(task_tgid(current));
+	kfree(spare);
 	return owner;
 }
 
@@ -57,7 +56,8 @@ static void owner_free_if_done(struct pinned_owner *owner)
 {
 	if (!owner->closed || owner->pages)
 		return;
-	user_put(owner->reserve, owner->user);
+	owner->user->nr_owners--;
+	user_free_if_done(owner->user);
 	put_pid(owner->creator);
 	kfree(owner);
 }
@@ -77,6 +77,7 @@ void pinned_owner_charge(struct pinned_owner *owner, struct pinned_page *page)
 {
 	lockdep_assert_held(&owner->reserve->lock);
 	page->owner = owner;
+	page->user = owner->user;
 	page->node->leased++;
 	owner->on_node[page->node->id].leased++;
 	owner->user->pages++;
@@ -94,10 +95,17 @@ void pinned_owner_mark_pinned(struct pinned_page *page)
 	page->node->pinned++;
 	owner->on_node[page->node->id].leased--;
 	owner->on_node[page->node->id].pinned++;
-	owner->given_back_at = jiffies;
+	page->pinned_at = jiffies;
+	page->stuck = false;
 }
 
-/* Stops counting a pinned @page. */
+void pinned_owner_mark_stuck(struct pinned_page *page)
+{
+	page->owner->on_node[page->node->id].stuck += !page->stuck;
+	page->stuck = true;
+}
+
+/* Leaves a pinned @page charged only to its user, as dirty. */
 void pinned_owner_uncharge(struct pinned_page *page)
 {
 	struct pinned_owner *owner = page->owner;
@@ -106,38 +114,57 @@ void pinned_owner_uncharge(struct pinned_page *page)
 	page->owner = NULL;
 	page->node->pinned--;
 	owner->on_node[page->node->id].pinned--;
-	owner->user->pages--;
+	owner->on_node[page->node->id].stuck -= page->stuck;
+	page->user->pages--;
+	page->user->dirty++;
 	if (!--owner->pages)
 		list_del(&owner->link);
 	owner_free_if_done(owner);
 }
 
-/* Killed or exiting, and not yet done closing its files. */
-static bool process_is_dying(struct pid *pid)
+/* @page has been zeroed or is leaving the reserve. It may never have had a user. */
+void pinned_user_uncharge(struct pinned_page *page)
 {
-	struct task_struct *task;
-	bool dying;
-
-	rcu_read_lock();
-	task = pid_task(pid, PIDTYPE_TGID);
-	dying = task && (READ_ONCE(task->signal->flags) & SIGNAL_GROUP_EXIT) &&
-		!(READ_ONCE(task->exit_state) && thread_group_empty(task));
-	rcu_read_unlock();
-	return dying;
+	lockdep_assert_held(&page->node->reserve->lock);
+	if (!page->user)
+		return;
+	page->user->dirty--;
+	user_free_if_done(page->user);
+	page->user = NULL;
 }
 
 /*
- * How many of @owner's pages on a node are likely to be back soon. A pin that
- * has outlasted one whole wait is not waited for again.
+ * A lease ends soon after its creator, once the workers that inherited it have
+ * gone too. But a sealed one that outlives its creator was meant to.
  */
-unsigned long pinned_owner_returning(const struct pinned_owner *owner, int node_id)
+static bool owner_is_ending(struct pinned_owner *owner)
+{
+	struct task_struct *task;
+	bool ending;
+
+	rcu_read_lock();
+	task = pid_task(owner->creator, PIDTYPE_TGID);
+	if (task)
+		ending = READ_ONCE(task->signal->flags) & SIGNAL_GROUP_EXIT;
+	else
+		ending = !READ_ONCE(owner->sealed);
+	rcu_read_unlock();
+
+	if (ending && !owner->orphaned) {
+		owner->orphaned = true;
+		owner->orphaned_at = jiffies;
+	}
+	return ending && time_before(jiffies, owner->orphaned_at + owner->reserve->wait);
+}
+
+/*
+ * How many of @owner's pages on a node are likely to be back soon. What has
+ * outlasted one whole wait is not waited for again.
+ */
+unsigned long pinned_owner_returning(struct pinned_owner *owner, int node_id)
 {
 	unsigned long leased = owner->on_node[node_id].leased;
-	unsigned long count = 0;
+	unsigned long count = owner->on_node[node_id].pinned - owner->on_node[node_id].stuck;
 
-	if (time_before(jiffies, owner->given_back_at + owner->reserve->wait))
-		count += owner->on_node[node_id].pinned;
-	if (leased && process_is_dying(owner->creator))
-		count += leased;
-	return count;
+	return leased && owner_is_ending(owner) ? count + leased : count;
 }

@@ -27,7 +27,8 @@
  * @size: bytes to hold at offset 0; 0 gives an empty lease
  * @node: NUMA node of the pages, or PINNED_NODE_ANY
  * @flags: zero
- * @available: out, also on ENOMEM and EDQUOT: bytes this caller could now get
+ * @available: out, also on ENOMEM and EDQUOT: bytes this caller could now get;
+ *	with a @size of 0, also those that a request would wait for
  * @reserved: zero
  */
 struct pinned_lease_args {

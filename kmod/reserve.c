@@ -52,9 +52,24 @@ static struct pinned_page *page_create(struct pinned_node *node)
 	return page;
 }
 
-static void page_destroy(struct pinned_page *page)
+/* The kernel flags memory that has failed, but cannot take it from us. */
+bool pinned_page_is_poisoned(const struct pinned_page *page)
 {
-	folio_put(page->folio);
+	long i;
+
+	for (i = 0; i < folio_nr_pages(page->folio); i++)
+		if (PageHWPoison(folio_page(page->folio, i)))
+			return true;
+	return false;
+}
+
+void pinned_page_destroy(struct pinned_page *page)
+{
+	/* The page allocator would hand a large folio out again, poisoned or not. */
+	if (pinned_page_is_poisoned(page))
+		pr_warn("node %d: retiring a huge page with a memory error\n", page->node->id);
+	else
+		folio_put(page->folio);
 	kfree(page);
 	cond_resched();
 }
@@ -70,6 +85,7 @@ static struct pinned_page *node_pop_surplus(struct pinned_node *node)
 	if (!list_empty(&node->dirty_list)) {
 		page = list_first_entry(&node->dirty_list, struct pinned_page, link);
 		node->dirty--;
+		pinned_user_uncharge(page);
 	} else if (!list_empty(&node->free_list)) {
 		page = list_first_entry(&node->free_list, struct pinned_page, link);
 		node->free--;
@@ -87,7 +103,7 @@ void pinned_node_shed(struct pinned_node *node)
 	struct pinned_page *page;
 
 	while ((page = node_pop_surplus(node)))
-		page_destroy(page);
+		pinned_page_destroy(page);
 }
 
 /* Returns how many pages the node is short of @target. */
@@ -139,7 +155,7 @@ int pinned_node_resize(struct pinned_node *node, unsigned long target)
 static struct pinned_node *node_create(struct pinned_reserve *reserve, int id)
 {
 	struct pinned_node *node = kzalloc(sizeof(*node), GFP_KERNEL);
-	unsigned int i;
+	unsigned int cpus = nr_cpus_node(id), i;
 
 	if (!node)
 		return NULL;
@@ -148,8 +164,10 @@ static struct pinned_node *node_create(struct pinned_reserve *reserve, int id)
 	mutex_init(&node->resize_lock);
 	INIT_LIST_HEAD(&node->free_list);
 	INIT_LIST_HEAD(&node->dirty_list);
-	node->nr_scrubbers = clamp_t(unsigned int, nr_cpus_node(id), 1, PINNED_MAX_SCRUBBERS);
+	node->nr_scrubbers = clamp_t(unsigned int, cpus, 1, PINNED_MAX_SCRUBBERS);
 	for (i = 0; i < node->nr_scrubbers; i++) {
+		/* Spread over the node's caches. For a node without CPUs, a near one. */
+		node->scrubbers[i].cpu = cpumask_local_spread(i * cpus / node->nr_scrubbers, id);
 		node->scrubbers[i].node = node;
 		INIT_WORK(&node->scrubbers[i].work, pinned_scrub_work);
 	}
@@ -169,7 +187,8 @@ struct pinned_reserve *pinned_reserve_create(void)
 	INIT_LIST_HEAD(&reserve->pinned_list);
 	INIT_DELAYED_WORK(&reserve->pin_poll, pinned_pin_poll_work);
 	INIT_LIST_HEAD(&reserve->owners);
-	xa_init(&reserve->users);
+	INIT_LIST_HEAD(&reserve->waiters);
+	hash_init(reserve->users);
 	reserve->user_quota = PINNED_UNLIMITED;
 
 	reserve->wq = alloc_workqueue("pinned_scrub", WQ_UNBOUND, 0);
@@ -202,7 +221,8 @@ void pinned_reserve_destroy(struct pinned_reserve *reserve)
 	mutex_lock(&reserve->lock);
 	list_for_each_entry_safe(page, next, &reserve->pinned_list, link) {
 		pinned_owner_uncharge(page);
-		page_destroy(page);
+		pinned_user_uncharge(page);
+		pinned_page_destroy(page);
 	}
 	mutex_unlock(&reserve->lock);
 
@@ -211,6 +231,6 @@ void pinned_reserve_destroy(struct pinned_reserve *reserve)
 		WARN_ON(pinned_node_held(reserve->nodes[id]));
 		kfree(reserve->nodes[id]);
 	}
-	WARN_ON(!xa_empty(&reserve->users));
+	WARN_ON(!hash_empty(reserve->users));
 	kfree(reserve);
 }

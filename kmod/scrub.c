@@ -5,8 +5,9 @@
 #include <linux/highmem.h>
 #include <linux/sched/signal.h>
 
-/* Nothing tells us when a pin drops. */
+/* Nothing tells us when a pin drops. A poll holds the lock, so it passes over only so many. */
 #define PIN_POLL_MS 50
+#define PIN_POLL_BATCH 4096
 
 /*
  * The page is in no lease, so nobody can newly map it, and a reference can only
@@ -31,55 +32,70 @@ void pinned_scrub_queue(struct pinned_page *page)
 	lockdep_assert_held(&node->reserve->lock);
 	list_add_tail(&page->link, &node->dirty_list);
 	node->dirty++;
-	queue_work_node(node->id, node->reserve->wq, &scrubber->work);
+	queue_work_on(scrubber->cpu, node->reserve->wq, &scrubber->work);
 }
 
-/* Queues those of @pages that nobody refers to, and watches the rest. */
-static void pages_sort(struct pinned_reserve *reserve, struct list_head *pages)
+/* Moves a pinned page to the scrubbers or, failing that, to the end of the watch list. */
+static bool page_try_queue(struct pinned_page *page)
 {
-	struct pinned_page *page, *next;
+	struct pinned_reserve *reserve = page->node->reserve;
 
-	list_for_each_entry_safe(page, next, pages, link) {
-		if (page_is_ours_alone(page)) {
-			list_del(&page->link);
-			pinned_owner_uncharge(page);
-			pinned_scrub_queue(page);
-		}
-		cond_resched();
+	cond_resched();
+	if (page_is_ours_alone(page)) {
+		list_del(&page->link);
+		pinned_owner_uncharge(page);
+		pinned_scrub_queue(page);
+		return true;
 	}
-	if (list_empty(pages))
-		return;
-	list_splice_tail_init(pages, &reserve->pinned_list);
+	if (time_after_eq(jiffies, page->pinned_at + reserve->wait))
+		pinned_owner_mark_stuck(page);
+	list_move_tail(&page->link, &reserve->pinned_list);
 	queue_delayed_work(reserve->wq, &reserve->pin_poll, msecs_to_jiffies(PIN_POLL_MS));
+	return false;
 }
 
 /* Takes back leased @pages, which no fault can find any more. */
 void pinned_give_back(struct pinned_reserve *reserve, struct list_head *pages)
 {
-	struct pinned_page *page;
+	struct pinned_page *page, *next;
 
 	mutex_lock(&reserve->lock);
-	list_for_each_entry(page, pages, link)
+	list_for_each_entry_safe(page, next, pages, link) {
 		pinned_owner_mark_pinned(page);
-	pages_sort(reserve, pages);
+		page_try_queue(page);
+	}
 	mutex_unlock(&reserve->lock);
 }
 
 void pinned_pin_poll_work(struct work_struct *work)
 {
 	struct pinned_reserve *reserve = container_of(work, struct pinned_reserve, pin_poll.work);
+	struct pinned_page *page, *next;
+	unsigned int passed = 0;
 	LIST_HEAD(pages);
 
 	mutex_lock(&reserve->lock);
 	list_splice_init(&reserve->pinned_list, &pages);
-	pages_sort(reserve, &pages);
+	list_for_each_entry_safe(page, next, &pages, link)
+		if (!page_try_queue(page) && ++passed == PIN_POLL_BATCH)
+			break;
+	list_splice(&pages, &reserve->pinned_list);
 	mutex_unlock(&reserve->lock);
+}
+
+static void page_zero(struct pinned_page *page)
+{
+	long i;
+
+	for (i = 0; i < folio_nr_pages(page->folio); i++)
+		clear_highpage(folio_page(page->folio, i));
+	flush_dcache_folio(page->folio);
 }
 
 static bool node_scrub_one(struct pinned_node *node)
 {
 	struct pinned_page *page;
-	long i;
+	bool sound;
 
 	mutex_lock(&node->reserve->lock);
 	page = list_first_entry_or_null(&node->dirty_list, struct pinned_page, link);
@@ -89,15 +105,22 @@ static bool node_scrub_one(struct pinned_node *node)
 	if (!page)
 		return false;
 
-	for (i = 0; i < folio_nr_pages(page->folio); i++)
-		clear_highpage(folio_page(page->folio, i));
-	flush_dcache_folio(page->folio);
+	sound = !pinned_page_is_poisoned(page);
+	if (sound)
+		page_zero(page);
 
 	mutex_lock(&node->reserve->lock);
-	list_add_tail(&page->link, &node->free_list);
+	pinned_user_uncharge(page);
 	node->dirty--;
-	node->free++;
+	if (sound) {
+		list_add_tail(&page->link, &node->free_list);
+		node->free++;
+	} else {
+		node->target = min(node->target, pinned_node_held(node));
+	}
 	mutex_unlock(&node->reserve->lock);
+	if (!sound)
+		pinned_page_destroy(page);
 	return true;
 }
 

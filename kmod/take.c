@@ -16,6 +16,7 @@ static unsigned long node_supply(const struct pinned_node *node, unsigned long r
 	return idle - min(idle, pinned_node_surplus(node));
 }
 
+/* What the user may still take once its dirty pages, and @returning more, are zeroed. */
 static unsigned long quota_room(const struct pinned_owner *owner, unsigned long returning)
 {
 	unsigned long quota = owner->reserve->user_quota;
@@ -33,8 +34,8 @@ static unsigned long request_supply(const struct pinned_request *req)
 	return supply;
 }
 
-/* Would the pages that are on their way back make up the shortfall? */
-static bool request_worth_waiting(const struct pinned_request *req)
+/* What @req could get if the pages that are on their way back all arrived. */
+static unsigned long request_prospect(const struct pinned_request *req)
 {
 	struct pinned_reserve *reserve = req->owner->reserve;
 	unsigned long supply = 0, own = 0;
@@ -54,7 +55,7 @@ static bool request_worth_waiting(const struct pinned_request *req)
 		if (node_isset(id, req->nodes))
 			supply += node_supply(reserve->nodes[id], returning);
 	}
-	return req->count <= min(supply, quota_room(req->owner, own));
+	return min(supply, quota_room(req->owner, own));
 }
 
 /* Removes from @left the node that @req should use next. */
@@ -71,11 +72,25 @@ static struct pinned_node *request_next_node(const struct pinned_request *req, n
 	return req->owner->reserve->nodes[best];
 }
 
+/* Or a stream of small requests would take each page as it is zeroed, and starve a large one. */
+static bool request_is_behind_another(const struct pinned_request *req, struct pinned_node *node)
+{
+	const struct pinned_request *waiter;
+
+	list_for_each_entry(waiter, &node->reserve->waiters, link) {
+		if (waiter == req)
+			break;
+		if (waiter->awaited == node)
+			return true;
+	}
+	return false;
+}
+
 /*
  * Are there enough zeroed pages? Placement lasts and a scrub does not, so a
  * @patient request does not pass over a near node that is still being scrubbed.
  */
-static bool request_ready(const struct pinned_request *req, bool patient)
+static bool request_ready(struct pinned_request *req, bool patient)
 {
 	unsigned long wanted = req->count;
 	nodemask_t left = req->nodes;
@@ -84,8 +99,11 @@ static bool request_ready(const struct pinned_request *req, bool patient)
 	while (wanted && (node = request_next_node(req, &left))) {
 		unsigned long share = min(wanted, node_supply(node, 0));
 
-		if (patient && share > node->free)
+		if (patient && share &&
+		    (share > node->free || request_is_behind_another(req, node))) {
+			req->awaited = node;
 			return false;
+		}
 		wanted -= min(share, node->free);
 	}
 	return !wanted;
@@ -113,12 +131,21 @@ static int request_try(struct pinned_request *req, bool patient)
 {
 	unsigned long room = quota_room(req->owner, 0);
 
+	req->awaited = NULL;
+	/* One who asks first must not be put off a request that would wait and succeed. */
+	if (!req->count) {
+		req->available = request_prospect(req);
+		return 0;
+	}
+
 	req->available = min(room, request_supply(req));
 	if (req->count > req->available) {
-		if (patient && request_worth_waiting(req))
+		if (patient && req->count <= request_prospect(req))
 			return -EAGAIN;
 		return req->count > room ? -EDQUOT : -ENOMEM;
 	}
+	if (req->count + req->owner->user->dirty > room)
+		return patient ? -EAGAIN : -EDQUOT;
 	if (!request_ready(req, patient))
 		return patient ? -EAGAIN : -ENOMEM;
 
@@ -135,15 +162,17 @@ int pinned_take(struct pinned_request *req)
 	int err;
 
 	INIT_LIST_HEAD(&req->pages);
+	mutex_lock(&reserve->lock);
+	list_add_tail(&req->link, &reserve->waiters);
 	for (;;) {
-		mutex_lock(&reserve->lock);
 		err = request_try(req, time_before(jiffies, deadline));
+		if (err != -EAGAIN || fatal_signal_pending(current))
+			break;
 		mutex_unlock(&reserve->lock);
-		if (err != -EAGAIN)
-			return err;
-
 		schedule_timeout_killable(msecs_to_jiffies(RETRY_MS));
-		if (fatal_signal_pending(current))
-			return -EINTR;
+		mutex_lock(&reserve->lock);
 	}
+	list_del(&req->link);
+	mutex_unlock(&reserve->lock);
+	return err == -EAGAIN ? -EINTR : err;
 }

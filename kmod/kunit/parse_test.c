@@ -13,7 +13,7 @@ static void size_accepts_what_people_type(struct kunit *test)
 	} rows[] = {
 		{ "0", 0 },
 		{ "0G", 0 },
-		{ "1", 1 },
+		{ "1K", 1 },
 		{ "2097152", 1 },
 		{ "2097153 B", 2 },
 		{ "2048k", 1 },
@@ -42,7 +42,7 @@ static void size_refuses_the_rest(struct kunit *test)
 {
 	static const char *const bad[] = {
 		"",	 " ",	 "G",	"-1G", "4GG",  "4P",  "4i",
-		"4G 4G", "0x10", "1.5", "1.G", "1,5G", "max",
+		"4G 4G", "0x10", "1.5", "1.G", "1,5G", "max", "4096",
 	};
 	unsigned long pages;
 	int i;
@@ -111,7 +111,7 @@ static void reserve_names_the_mistake(struct kunit *test)
 	static const char *const rows[][2] = {
 		{ "lots", "expected a size" }, { "4G,2G", "expected a size" },
 		{ "0:", "expected a size" },   { "4G,2:2G", "NODE:SIZE" },
-		{ "0:1,5G", "NODE:SIZE" },     { "-1:4G", "node number" },
+		{ "0:1,5G", "expected a size" },     { "-1:4G", "node number" },
 		{ "1:4G", "no such node" },    { "4294967296:4G", "no such node" },
 		{ "0:4G,0:2G", "twice" },      { "0:4G,", "quote it" },
 	};

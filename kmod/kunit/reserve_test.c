@@ -196,6 +196,29 @@ static void quota_is_per_user(struct kunit *test)
 	KUNIT_EXPECT_EQ(test, take(f, 1, 3), 0);
 }
 
+static void page_counts_until_it_is_zeroed(struct kunit *test)
+{
+	struct fixture *f = test->priv;
+	struct pinned_request *req = &f->requests[0];
+	struct pinned_page *page, *next;
+
+	f->reserve->user_quota = 2;
+	KUNIT_ASSERT_EQ(test, take(f, 0, 2), 0);
+
+	/* The lock keeps the scrubbers out. */
+	mutex_lock(&f->reserve->lock);
+	list_for_each_entry_safe(page, next, &req->pages, link) {
+		pinned_owner_mark_pinned(page);
+		page_try_queue(page);
+	}
+	KUNIT_EXPECT_EQ(test, request_try(req, true), -EAGAIN);
+	KUNIT_EXPECT_EQ(test, req->available, 2);
+	mutex_unlock(&f->reserve->lock);
+
+	settle(f);
+	KUNIT_EXPECT_EQ(test, take(f, 0, 2), 0);
+}
+
 static void only_owners_with_pages_are_listed(struct kunit *test)
 {
 	struct fixture *f = test->priv;
@@ -243,7 +266,14 @@ static void only_a_recent_pin_counts_as_returning(struct kunit *test)
 	folio_get(folio);
 	give_back(f, 0);
 	KUNIT_EXPECT_EQ(test, pinned_owner_returning(owner, f->node->id), 1);
-	owner->given_back_at -= f->reserve->wait;
+	f->reserve->wait = 0;
+	settle(f);
+	f->reserve->wait = 60 * HZ;
+	KUNIT_EXPECT_EQ(test, pinned_owner_returning(owner, f->node->id), 0);
+
+	/* Giving back other pages does not make it young again. */
+	KUNIT_EXPECT_EQ(test, take(f, 0, 1), 0);
+	give_back(f, 0);
 	KUNIT_EXPECT_EQ(test, pinned_owner_returning(owner, f->node->id), 0);
 	folio_put(folio);
 }
@@ -260,6 +290,7 @@ static struct kunit_case reserve_cases[] = {
 
 static struct kunit_case accounting_cases[] = {
 	KUNIT_CASE(quota_is_per_user),
+	KUNIT_CASE(page_counts_until_it_is_zeroed),
 	KUNIT_CASE(only_owners_with_pages_are_listed),
 	KUNIT_CASE(charge_outlives_the_lease),
 	KUNIT_CASE(only_a_recent_pin_counts_as_returning),
