@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: MIT
 # Turns a guest's test output into one line for each test: "ok", "FAIL" or "skip", then its name.
-# Understands TAP and cmocka. A failure is followed by what its test printed, indented.
+# Understands TAP and tests/support/harness.c. A failure is followed by what its test printed, indented.
 
 function result(verdict, name, note) {
 	printf "%-4s %s/%s%s%s\n", verdict, guest, suite, name == "" ? "" : ": " name, note
@@ -16,6 +16,7 @@ function result(verdict, name, note) {
 { sub(/\r$/, "") }
 
 /^@@ begin / { suite = $3; reported = failed = 0; output = ""; next }
+/: 0 passed, 0 failed, 0 skipped$/ { result("FAIL", "", " (no test matched)"); next }
 /^@@ end / {
 	if ($3 != 0 && (!failed || running != ""))
 		result("FAIL", running, " (exit status " $3 ")")
@@ -32,10 +33,9 @@ function result(verdict, name, note) {
 
 /^\[ RUN      \] / { running = $4; output = ""; next }
 running != "" && /^\[       OK \] / { result("ok", running, ""); next }
-running != "" && /^\[  FAILED  \] / { result("FAIL", running, ""); next }
-running != "" && /^\[  SKIPPED \] / { result("skip", running, reason); reason = ""; next }
+/^failed: / { output = output "       " $0 "\n"; result("FAIL", $2, ""); next }
+/^skipped: / { why = $0; sub(/^skipped: [^ ]* /, "", why); result("skip", running, " (" why ")"); next }
 
-/^skipped: / { reason = " (" substr($0, 10) ")"; next }
 /^note: / { print "     " substr($0, 7); next }
 /./ { output = output "       " $0 "\n" }
 

@@ -1,14 +1,18 @@
 # SPDX-License-Identifier: MIT
 #
 # make test-kmod [GUESTS="module@debug library@6.1"] [ONLY=suite]
-# A guest is PLAN@KERNEL, with a plan from tests/vm/plans. Logs stay in $(BUILD)/vm/GUEST.
+# A guest is PLAN@KERNEL, with a plan from tests/vm/plans; "build" needs none.
+# Logs stay in $(BUILD)/vm/GUEST.
 
-GUESTS ?= build module@debug module@6.1 module@6.12
+GUESTS ?= module@debug module@6.1 module@6.12 library@6.1 library@6.12 hosts@6.1 hosts@6.12 build
 
 VM := $(BUILD)/tests/vm
 VM_SELFTESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/vm/selftests/test_*.c))
 VM_TOOLS := $(VM)/selftests/lease_hold $(VM)/selftests/bench_lease
-VM_FILES = $(VM_SELFTESTS) $(VM_TOOLS) $(CLI)
+VM_HOSTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/vm/hosts/test_*.c))
+VM_FILES = $(VM_SELFTESTS) $(VM_TOOLS) $(VM_HOSTS) $(CLI) $(BUILD)/$(LIB_SONAME) $(FAKE_CUDA) \
+	$(addprefix $(BUILD)/tests/,lib/test_contract lib/soak io/test_ranges io/test_paths \
+	io/test_shared)
 VM_RUN = BUILD=$(BUILD) ONLY='$(ONLY)' VM_FILES='$(strip $(VM_FILES))' tests/vm/run.sh
 
 .PHONY: test-kmod bench-kmod vm-files vm-setup
@@ -20,14 +24,19 @@ $(VM_SELFTESTS:=.o): BASE_CFLAGS += -Wno-sign-compare -Wno-missing-prototypes \
 $(VM_SELFTESTS) $(VM_TOOLS): %: %.o $(VM)/selftests/guest.o
 	$(LINK) -o $@ $^
 
+$(VM_HOSTS): $(VM)/hosts/host.o $(VM)/selftests/guest.o
+$(VM_HOSTS): TEST_LDLIBS += $(WITH_FAKE)
+
 vm-setup:
 	@tools/dev/install-debs.sh $(sort $(BUILD_DEBS)) libcmocka-dev
 	@tests/vm/kernels.sh source >/dev/null
 
 vm-files: vm-setup
-	@$(MAKE) -s -j$(JOBS) $(VM_FILES)
+	@$(MAKE) -s -j$(JOBS) $(filter-out %/$(LIB_SONAME),$(VM_FILES))
 
+# The kernel comes first, so that no guest has to share the cores with its build.
 test-kmod: vm-files
+	@$(if $(filter %@debug,$(GUESTS)),tests/vm/kernels.sh debug >/dev/null)
 	@$(VM_RUN) $(GUESTS)
 
 bench-kmod: vm-files

@@ -11,7 +11,8 @@ results=$work/results
 guest_pack() {
 	local plan=$1 kernel=$2 dir=$3
 
-	tests/vm/image.sh "$kernel" "$dir/root" || return
+	# Guests share their builds of the modules.
+	flock "$work/lock" tests/vm/image.sh "$kernel" "$dir/root" || return
 	{
 		printf "KERNEL='%s' ONLY='%s'\n" "$kernel" "${ONLY-}"
 		cat "tests/vm/plans/$plan.sh"
@@ -22,10 +23,13 @@ guest_pack() {
 
 # Prints what the tests print.
 guest_boot() {
-	local plan=$1 kernel=$2 dir=$3 node_mib=3072
+	local plan=$1 kernel=$2 dir=$3 node_mib=1536
 
-	# These fill the guest's memory, which takes time.
-	[[ $plan != module ]] || node_mib=768
+	# The module's tests fill the memory, which takes time; the benchmark needs 2 GiB on a node.
+	case $plan in
+	module) node_mib=768 ;;
+	bench) node_mib=3072 ;;
+	esac
 	timeout --foreground 2400 qemu-system-x86_64 -nodefaults -display none -no-reboot \
 		-accel tcg -cpu max,la57=off -nic none -smp 4,sockets=2,cores=2 -m $((2 * node_mib)) \
 		-object "memory-backend-ram,id=m0,size=${node_mib}M" -numa node,memdev=m0,cpus=0-1 \
@@ -69,15 +73,24 @@ guest_run() {
 	echo "     $guest took $((SECONDS - start)) s"
 }
 
+# Two at a time, as a guest mostly keeps one core busy.
+guests_run() {
+	local guest running=0
+
+	for guest; do
+		((running++ < 2)) || wait -n
+		if [[ $guest == *@* ]]; then
+			guest_run "$guest" &
+		else
+			"tests/vm/$guest.sh" "$work/$guest" &
+		fi
+	done
+	wait
+}
+
 export PATH=$PATH:/usr/sbin:/sbin
 mkdir -p "$work"
-for guest; do
-	if [[ $guest == *@* ]]; then
-		guest_run "$guest"
-	else
-		"tests/vm/$guest.sh" "$work/$guest"
-	fi
-done | tee "$results"
+guests_run "$@" | tee "$results"
 
 grep '^FAIL' "$results"
 failed=$(grep -c '^FAIL' "$results")

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: MIT
 #include "module.h"
 
+#include <dirent.h>
+#include <stdlib.h>
+
 #include "base/size.h"
 #include "sys/sysfile.h"
 
@@ -33,9 +36,17 @@ bool module_node_read(int id, struct module_node *node)
 
 void module_nodes_read(struct module_nodes *nodes)
 {
+	struct dirent **entries = NULL;
+	int count = scandir(MODULE_SYSFS, &entries, NULL, versionsort), id;
+
 	nodes->count = 0;
-	for (int id = 0; id < MODULE_MAX_NODES; id++)
-		nodes->count += module_node_read(id, &nodes->at[nodes->count]);
+	for (int i = 0; i < count; i++) {
+		if (sscanf(entries[i]->d_name, "node%d", &id) == 1 &&
+		    nodes->count < MODULE_MAX_NODES)
+			nodes->count += module_node_read(id, &nodes->at[nodes->count]);
+		free(entries[i]);
+	}
+	free(entries);
 }
 
 void module_nodes_print(const struct module_nodes *nodes)

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/size.h"
+#include "base/util.h"
 #include "cli.h"
 #include "module.h"
 #include "pinned_uapi.h"
@@ -109,5 +110,5 @@ int cmd_reserve(int argc, char **argv)
 	/* "4" for "4G" would give away a reserve that may not be had again before a reboot. */
 	if (size && size < PINNED_PAGE_SIZE && !strpbrk(argv[optind], "kKmMgGtT"))
 		return cli_usage("'%s' is less than one page: add a unit, as in 4G", argv[optind]);
-	return nodes_resize(node, size);
+	return nodes_resize(node, size ? MAX(size, PINNED_PAGE_SIZE) : 0);
 }

@@ -6,13 +6,17 @@ if [ "$KERNEL" = debug ]; then
 	run kunit test-kunit
 else
 	run boot test-boot
+	run command test-command
 fi
 run load test-load
-run command test-command
 
 insmod "/lib/modules/$(uname -r)/updates/pinned_gup.ko"
 module-load
 for suite in ioctl map return admin stress; do
 	run $suite test_$suite
 done
+if [ "$KERNEL" = debug ]; then
+	module-load reserve=384M
+	run soak env PINNED_CONF=backend:kmod /build/tests/lib/soak 10
+fi
 run unload rmmod pinned

@@ -30,7 +30,7 @@ static int result(long value)
 	return value < 0 ? -errno : (int)value;
 }
 
-long now_ms(void)
+long guest_ms(void)
 {
 	struct timespec now;
 

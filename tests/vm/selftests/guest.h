@@ -29,16 +29,16 @@
 #define PATIENCE_MS 30000
 
 /* Is @condition true now, or within PATIENCE_MS? */
-#define eventually(condition)                                         \
-	({                                                            \
-		long deadline_ = now_ms() + PATIENCE_MS;              \
-		bool met_;                                            \
-		while (!(met_ = (condition)) && now_ms() < deadline_) \
-			usleep(2000);                                 \
-		met_;                                                 \
+#define eventually(condition)                                           \
+	({                                                              \
+		long deadline_ = guest_ms() + PATIENCE_MS;              \
+		bool met_;                                              \
+		while (!(met_ = (condition)) && guest_ms() < deadline_) \
+			usleep(2000);                                   \
+		met_;                                                   \
 	})
 
-long now_ms(void);
+long guest_ms(void);
 
 int text_write(const char *path, const char *format, ...) __attribute__((format(printf, 2, 3)));
 /* The file's text, valid until the next call; empty if it cannot be read. */

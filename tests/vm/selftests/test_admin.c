@@ -45,7 +45,7 @@ CASE(sizes_as_people_type_them)
 CASE(bad_sizes_change_nothing)
 {
 	static const char *const bad[] = {
-		"\n", "M", "-2M", "2X", "2MM", "2M 2M", "0x200000", "1,5G", "1.5", "0:2M",
+		"\n", "M", "-2M", "2X", "2MM", "2M 2M", "0x200000", "1,5G", "1.5", "0:2M", "4096",
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(bad); i++) {

@@ -50,7 +50,7 @@ CASE(empty_lease_tells_what_is_available)
 
 CASE(lease_is_all_or_nothing_and_refused_at_once)
 {
-	long start = now_ms();
+	long start = guest_ms();
 
 	ASSERT_GE(lease_create(HUGE, 1), 0);
 	EXPECT_EQ(-ENOMEM, lease_create(RESERVE, 1));
@@ -58,7 +58,7 @@ CASE(lease_is_all_or_nothing_and_refused_at_once)
 	EXPECT_EQ(-ENOMEM, lease_create(PINNED_LEASE_MAX, ANY));
 	EXPECT_EQ(NODES * RESERVE - HUGE, lease_available);
 	EXPECT_EQ(RESERVE - HUGE, node_bytes(1, "free"));
-	EXPECT_LT(now_ms() - start, module_wait_ms());
+	EXPECT_LT(guest_ms() - start, module_wait_ms());
 }
 
 CASE(bad_lease_arguments)

@@ -100,6 +100,12 @@ CASE(private_mapping_is_refused)
 	EXPECT_EQ(EINVAL, errno);
 }
 
+CASE(executable_mapping_is_refused)
+{
+	EXPECT_EQ(MAP_FAILED, mmap(NULL, HUGE, PROT_EXEC, MAP_SHARED, lease_create(HUGE, 0), 0));
+	EXPECT_EQ(-1, mprotect(memory_lease(HUGE, 0), HUGE, PROT_EXEC));
+}
+
 CASE(unaligned_mapping_sees_the_right_bytes)
 {
 	int lease = lease_create(SIZE, 0);

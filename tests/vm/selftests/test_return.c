@@ -115,6 +115,8 @@ CASE(restart_right_after_sigkill)
 
 		ASSERT_GT(child, 0);
 		kill(child, SIGKILL);
+		close(lease_create(0, 0));
+		EXPECT_EQ(RESERVE, lease_available);
 		lease = lease_create(RESERVE, 0);
 		ASSERT_GE(lease, 0);
 		data = lease_map(lease, 0, RESERVE);
@@ -125,21 +127,89 @@ CASE(restart_right_after_sigkill)
 	}
 }
 
+/* Leaves a worker with the lease, which exits a while after its parent or stays. */
+static int job_start(int linger_ms)
+{
+	pid_t parent = getpid();
+
+	if (memory_occupy(RESERVE, 0, -1))
+		return -1;
+	if (fork())
+		return 0;
+	while (getppid() == parent)
+		usleep(10000);
+	usleep(linger_ms * 1000);
+	_exit(0);
+}
+
+CASE(restart_waits_for_the_killed_jobs_workers)
+{
+	ASSERT_EQ(128 + SIGKILL, child_kill(child_holding(job_start(500))));
+	EXPECT_TRUE(node_leases_zeros(0, RESERVE));
+}
+
+CASE(orphaned_lease_is_waited_for_once)
+{
+	long start;
+
+	ASSERT_EQ(128 + SIGKILL, child_kill(child_holding(job_start(3 * module_wait_ms()))));
+	EXPECT_EQ(-ENOMEM, lease_create(HUGE, 0));
+	usleep(500000);
+	start = guest_ms();
+	EXPECT_EQ(-ENOMEM, lease_create(HUGE, 0));
+	EXPECT_LT(guest_ms() - start, module_wait_ms() / 2);
+}
+
+static _Noreturn void lease_churn(void)
+{
+	for (;;)
+		close(lease_create(HUGE, 0));
+}
+
+CASE(churn_does_not_starve_a_large_request)
+{
+	pid_t churner = fork();
+
+	if (!churner)
+		lease_churn();
+	for (int i = 0; i < 5; i++) {
+		usleep(200000);
+		EXPECT_TRUE(node_leases_zeros(0, RESERVE - HUGE));
+	}
+	child_kill(churner);
+}
+
+/* The second mapping makes the core try to unmap the folio, if it is left to see the poison. */
+CASE(page_with_a_memory_error_is_retired)
+{
+	int lease = lease_create(HUGE, 0);
+	char *first = lease_map(lease, 0, HUGE), *second = lease_map(lease, 0, HUGE);
+
+	if (access("/proc/sys/vm/memory_failure_recovery", F_OK))
+		SKIP(return, "this kernel does not handle memory errors");
+	memory_mark(first, HUGE, 1);
+	in_child(madvise(first + 4096, 4096, MADV_HWPOISON));
+	EXPECT_TRUE(memory_gives_sigbus(second + 4096));
+	ASSERT_EQ(0, lease_release(lease, 0, HUGE));
+	EXPECT_TRUE(eventually(node_is_idle(0, RESERVE - HUGE)));
+	EXPECT_EQ(RESERVE - HUGE, node_bytes(0, "target"));
+}
+
 CASE(wait_for_a_pin_is_bounded_and_not_repeated)
 {
 	int pin = pin_open();
 	long start;
 
 	ASSERT_EQ(0, in_child(memory_occupy(SIZE, 0, pin)));
-	start = now_ms();
+	start = guest_ms();
 	EXPECT_EQ(-ENOMEM, lease_create(RESERVE, 0));
-	EXPECT_GT(now_ms() - start, module_wait_ms() / 4);
-	EXPECT_LT(now_ms() - start, module_wait_ms() + PATIENCE_MS);
+	EXPECT_GT(guest_ms() - start, module_wait_ms() / 4);
+	EXPECT_LT(guest_ms() - start, module_wait_ms() + PATIENCE_MS);
 
-	usleep(100000);
-	start = now_ms();
+	usleep(500000);
+	start = guest_ms();
 	EXPECT_EQ(-ENOMEM, lease_create(RESERVE, 0));
-	EXPECT_LT(now_ms() - start, module_wait_ms() / 2);
+	EXPECT_LT(guest_ms() - start, module_wait_ms() / 2);
 }
 
 CASE(waiter_can_be_killed)
@@ -149,13 +219,13 @@ CASE(waiter_can_be_killed)
 	long start;
 
 	ASSERT_EQ(0, in_child(memory_occupy(SIZE, 0, pin)));
-	start = now_ms();
+	start = guest_ms();
 	waiter = fork();
 	if (!waiter)
 		_exit(-lease_create(RESERVE, 0));
 	usleep(200000);
 	EXPECT_EQ(128 + SIGKILL, child_kill(waiter));
-	EXPECT_LT(now_ms() - start, module_wait_ms() * 3 / 4);
+	EXPECT_LT(guest_ms() - start, module_wait_ms() * 3 / 4);
 }
 
 CASE(device_is_for_the_group_only)

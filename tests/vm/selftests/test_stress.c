@@ -147,7 +147,7 @@ CASE(stress)
 	for (int i = 0; i < 2; i++)
 		resizers[i] = process_start(resizer_run);
 
-	for (end = now_ms() + SECONDS * 1000L; now_ms() < end; usleep(150000)) {
+	for (end = guest_ms() + SECONDS * 1000L; guest_ms() < end; usleep(150000)) {
 		bool resizer = rand() % 8 == 0;
 		pid_t *victim = resizer ? &resizers[rand() % 2] : &workers[rand() % WORKERS];
 
