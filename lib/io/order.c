@@ -20,16 +20,12 @@
 #include <string.h>
 
 #include "io/io.h"
+#include "sys/stream.h"
 
 #define GATE_OPEN ((uint32_t)INT32_MAX)
 #define GROUPS 4
 /* A failed context runs no more host functions. One failed query does not prove that. */
 #define DEAD_AFTER_POLLS 3
-
-static bool stream_is_default(CUstream stream)
-{
-	return !stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
-}
 
 static bool pool_may_start_cuda(struct pinned_pool *pool)
 {
