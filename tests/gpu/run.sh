@@ -83,8 +83,8 @@ done
 wait
 # The library asks the driver questions whose answer is an error code, so those are not findings.
 job compute-sanitizer "$([[ -n $sanitizer ]] || echo "it is not installed")" \
-	TEST_NO_FORK=1 TEST_SMALL=1 "$sanitizer" --error-exitcode 1 --report-api-errors no \
-	"$tests/gpu/test_kernels"
+	TEST_NO_FORK=1 TEST_SMALL=1 TEST_ONE_THREAD=1 \
+	"$sanitizer" --error-exitcode 1 --report-api-errors no "$tests/gpu/test_kernels"
 
 wait
 for name in "${names[@]}"; do

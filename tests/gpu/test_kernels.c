@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: MIT
 /* Kernels check what the pools' blocks really hold while the streams lag behind the CPU. */
+#include <stdlib.h>
+
 #include "kernels.h"
 #include "support/pools.h"
 #include "support/rng.h"
@@ -135,7 +137,7 @@ static void contents_survive_churn_on_many_streams(void **state)
 	struct pinned_pool *pool = device_pool_capped();
 	struct pinned_stats stats;
 
-	threads_run(4, churn, pool);
+	threads_run(getenv("TEST_ONE_THREAD") ? 1 : 4, churn, pool);
 	stats = stats_of(pool);
 	printf("note: %llu blocks checked, %llu remaps, %llu refusals\n",
 	       (unsigned long long)stats.frees, (unsigned long long)stats.remaps,
