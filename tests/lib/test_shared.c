@@ -103,6 +103,31 @@ static void close_waits_for_recorded_work(void **state)
 	assert_ok(pinned_pool_destroy(pool));
 }
 
+static void close_is_refused_while_a_graph_uses_the_region(void **state)
+{
+	struct pinned_pool *pool = host_pool(NULL);
+	struct pinned_shared *shared = shared_new(pool, SIZE);
+	void *data = pinned_shared_data(shared), *copy;
+	CUgraphExec graph;
+	CUstream stream;
+
+	gpu_use(0);
+	stream = stream_new();
+	copy = gpu_buffer(SIZE);
+	capture_begin(stream);
+	stream_copy(stream, copy, data, SIZE);
+	assert_ok(pinned_record_stream(pool, data, stream));
+	graph = capture_end(stream);
+
+	assert_error(pinned_shared_close(shared), EBUSY, "graph");
+	pattern_fill(data, SIZE, 1);
+	assert_cuda(cuGraphLaunch(graph, stream));
+	assert_true(gpu_matches(copy, SIZE, 1));
+	assert_cuda(cuGraphExecDestroy(graph));
+	assert_eventually(pinned_shared_close(shared) != -EBUSY);
+	assert_ok(pinned_pool_destroy(pool));
+}
+
 static void bad_sizes_pools_and_descriptors_are_refused(void **state)
 {
 	struct pinned_pool *pool = host_pool("host_max:8M"), *device = device_pool(0, NULL);
@@ -143,6 +168,7 @@ int main(void)
 		fake_test(a_region_is_zeroed_registered_and_sealed),
 		fake_test(the_gpu_sees_what_other_processes_write),
 		fake_test(close_waits_for_recorded_work),
+		fake_test(close_is_refused_while_a_graph_uses_the_region),
 		fake_test(bad_sizes_pools_and_descriptors_are_refused),
 		fake_test(idle_cache_makes_way_for_a_region),
 	};
