@@ -86,8 +86,12 @@ run_program() {
 	fi
 }
 
+# In the foreground, Ctrl-C and sudo's prompt work, but a time-out spares the command's children.
 run_logged() {
-	timeout --foreground -k 10 "${SUITE_TIMEOUT:-3600}" "$@" 2>&1 </dev/null | tee "$log"
+	local foreground=(--foreground)
+
+	[[ -n ${CI:-} ]] && foreground=()
+	timeout "${foreground[@]}" -k 10 "${SUITE_TIMEOUT:-3600}" "$@" 2>&1 </dev/null | tee "$log"
 }
 
 run_target() {
