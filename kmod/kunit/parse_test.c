@@ -109,11 +109,11 @@ static void reserve_is_a_size_or_a_list(struct kunit *test)
 static void reserve_names_the_mistake(struct kunit *test)
 {
 	static const char *const rows[][2] = {
-		{ "lots", "expected a size" }, { "4G,2G", "expected a size" },
-		{ "0:", "expected a size" },   { "4G,2:2G", "NODE:SIZE" },
-		{ "0:1,5G", "expected a size" },     { "-1:4G", "node number" },
-		{ "1:4G", "no such node" },    { "4294967296:4G", "no such node" },
-		{ "0:4G,0:2G", "twice" },      { "0:4G,", "quote it" },
+		{ "lots", "expected a size" },	 { "4G,2G", "expected a size" },
+		{ "0:", "expected a size" },	 { "4G,2:2G", "NODE:SIZE" },
+		{ "0:1,5G", "expected a size" }, { "-1:4G", "node number" },
+		{ "1:4G", "no such node" },	 { "4294967296:4G", "no such node" },
+		{ "0:4G,0:2G", "twice" },	 { "0:4G,", "quote it" },
 	};
 	unsigned long pages[3];
 	int i;

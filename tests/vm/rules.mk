@@ -41,3 +41,11 @@ test-kmod: vm-files
 
 bench-kmod: vm-files
 	@$(VM_RUN) bench@6.12
+
+# What the other checks pass over: programs that only the guests need, and scripts with no suffix.
+.PHONY: lint-vm
+LINT_TARGETS += lint-vm
+lint-vm:
+	@$(MAKE) -s -j$(JOBS) BUILD=$(BUILD)/werror WERROR=1 \
+		$(patsubst %.c,$(BUILD)/werror/%.o,$(wildcard tests/vm/selftests/*.c tests/vm/hosts/*.c))
+	@shellcheck -x tests/vm/guest/*

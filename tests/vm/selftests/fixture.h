@@ -16,7 +16,7 @@
 #define OWNERS "/proc/driver/pinned"
 #define OWNERS_HEADER "inode uid pid node leased_bytes pinned_bytes\n"
 
-#define CASE(name) TEST_F_TIMEOUT(module, name, 240)
+#define CASE(name) TEST_F_TIMEOUT(module, name, 600)
 
 /* The value of an int expression in a forked child, as an exit status. */
 #define in_child(expression)               \

@@ -141,7 +141,10 @@ CASE(stress)
 
 	tally = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	pressure = process_start(pressure_run);
-	EXPECT_TRUE(eventually(tally->pressure) || eventually(tally->pressure));
+	while (!__atomic_load_n(&tally->pressure, __ATOMIC_RELAXED)) {
+		ASSERT_EQ(0, waitpid(pressure, NULL, WNOHANG));
+		usleep(100000);
+	}
 	for (int i = 0; i < WORKERS; i++)
 		workers[i] = process_start(worker_run);
 	for (int i = 0; i < 2; i++)
