@@ -2,6 +2,7 @@
 /* Guesses from a few samples whether the bytes that a batch reads are in the page cache. */
 #include <errno.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -55,16 +56,27 @@ static int probe_mapping(const struct io_file *file)
 	return hits;
 }
 
-/* Second choice, because a miss starts a little readahead. */
+static long thread_blocks_read(void)
+{
+	struct rusage usage = { 0 };
+
+	getrusage(RUSAGE_THREAD, &usage);
+	return usage.ru_inblock;
+}
+
+/* Second choice: a miss starts a read, which a fast disk may even finish in time to succeed. */
 static int probe_reads(const struct io_file *file)
 {
 	char byte;
 	struct iovec vector = { .iov_base = &byte, .iov_len = 1 };
 	int hits = 0;
 
-	for (unsigned int i = 0; i < file->sample_count; i++)
-		hits += preadv2(file->fd, &vector, 1, (off_t)file->samples[i], RWF_NOWAIT) >= 0 ||
-			errno != EAGAIN;
+	for (unsigned int i = 0; i < file->sample_count; i++) {
+		long before = thread_blocks_read();
+		ssize_t got = preadv2(file->fd, &vector, 1, (off_t)file->samples[i], RWF_NOWAIT);
+
+		hits += (got >= 0 || errno != EAGAIN) && thread_blocks_read() == before;
+	}
 	return hits;
 }
 

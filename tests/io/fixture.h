@@ -67,7 +67,10 @@ struct outcome batch_end(struct pinned_io *io);
 struct outcome load_checked(struct pinned_pool *host, int fd, struct memory *memory,
 			    uint64_t flags);
 
-#define assert_reason(outcome, text) \
-	require(strstr((outcome).reason, text), "no \"%s\" in: %s", text, (outcome).reason)
+#define assert_reason(result, text)                                                          \
+	do {                                                                                 \
+		struct outcome seen_ = (result);                                             \
+		require(strstr(seen_.reason, text), "no \"%s\" in: %s", text, seen_.reason); \
+	} while (0)
 
 #endif
