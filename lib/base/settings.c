@@ -210,8 +210,11 @@ static int item_apply(struct settings *settings, char *item)
 		char *name = item, *value = strpbrk(item, ":=");
 
 		if (!value)
-			return error_set(EINVAL, "\"%.64s\" is not a key:value pair; %s", item,
-					 "commas separate settings, so write 1.5G for a fraction");
+			return error_set(
+				EINVAL, "\"%.64s\" is not a key:value pair%s", item,
+				*item >= '0' && *item <= '9' ?
+					"; commas separate settings, so write 1.5G for a fraction" :
+					", such as host_max:2G");
 		*value++ = '\0';
 		value = trim(value);
 		item = value_end(value);
@@ -220,14 +223,14 @@ static int item_apply(struct settings *settings, char *item)
 	return err;
 }
 
-/* Turns what editors and shells leave behind into single spaces. */
+/* Turns comments, and what editors and shells leave behind, into single spaces. */
 static void text_clean(char *out, const char *text)
 {
 	static const char *const blanks[] = { " ", "\t", "\"", "'", "\xef\xbb\xbf", "\xc2\xa0" };
 	const char *start = out;
 
 	while (*text) {
-		size_t length = 0;
+		size_t length = *text == '#' ? strcspn(text, "\r\n") : 0;
 
 		for (size_t i = 0; i < ARRAY_SIZE(blanks) && !length; i++) {
 			if (!strncmp(text, blanks[i], strlen(blanks[i])))

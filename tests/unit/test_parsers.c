@@ -88,6 +88,7 @@ static void untidy_settings_equal_clean_ones(void **state)
 		"\xef\xbb\xbfnode: 1\r\nbackend: thp\r\n\r\nhost_max: 2\xc2\xa0GiB\r\n",
 		"\"backend:'thp',host_max:2G,node:1\"",
 		"node:0,backend:thp,host_max:2G,node:1",
+		"# Loader hosts, rack: 3\nbackend:thp # as measured, twice\nhost_max:2G\nnode:1",
 	};
 	struct settings clean, untidy;
 
