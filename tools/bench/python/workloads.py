@@ -87,7 +87,7 @@ def loader(ours: bool, _: Path) -> Figures:
 
 
 def jpeg(ours: bool, _: Path) -> Figures:
-    return loader_run(ours, Jpegs(), 56, verify=False)
+    return loader_run(ours, Jpegs(), 48, verify=False)
 
 
 def load_file(ours: bool, folder: Path) -> Figures:

@@ -14,7 +14,7 @@ Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 
 _stock_tensor_collate = collate.collate_tensor_fn
 
-# From this size of sample, the C library's copy is faster than the loop in torch.stack.
+# From this size, a call per sample is worth it for the copy that libc picks for the processor.
 _MEMMOVE_BYTES = 64 << 10
 # Stacks are not freed before their batch is, so a function that makes many gets only a few.
 _STACKS_PER_BATCH = 32
@@ -32,14 +32,9 @@ def is_plain(tensor: object) -> bool:
 
 
 def _are_alike(samples: Sequence[Any]) -> bool:
-    first = samples[0]
-    return all(
-        is_plain(sample)
-        and sample.dtype == first.dtype
-        and sample.shape == first.shape
-        and sample.is_contiguous()
-        for sample in samples
-    )
+    if not all(is_plain(sample) and sample.is_contiguous() for sample in samples):
+        return False
+    return len({(sample.dtype, sample.shape) for sample in samples}) == 1
 
 
 def _stack(allocate: Allocate, samples: Sequence[torch.Tensor]) -> torch.Tensor:
