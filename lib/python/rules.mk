@@ -28,7 +28,10 @@ python-site: wheel
 	@$(VENV)/bin/pip install -q --disable-pip-version-check --no-deps --no-index \
 		--root-user-action=ignore --target $(PY_SITE) $(BUILD)/wheel/*.whl
 
-test-python: python-env python-site fake-cuda
+$(BUILD)/fake-cuda/runtime.so: $(BUILD)/tests/python/fake_runtime.o | fake-cuda
+	$(LINK) -shared -o $@ $< $(FAKE_CUDA)
+
+test-python: python-env python-site $(BUILD)/fake-cuda/runtime.so
 	@$(PY_ENV) OMP_NUM_THREADS=1 tests/run.sh pytest python $(VENV)/bin/pytest -q -rs -n 2 tests/python \
 		--ignore tests/python/gpu $(PYTEST_FLAGS)
 

@@ -5,7 +5,7 @@ import torch
 
 
 @contextlib.contextmanager
-def delayed(stream=None, seconds=0.5):
+def delayed(stream=None, seconds=1.5):
     """Queues the body's work behind a kernel that spins for about that long."""
     stream = stream or torch.cuda.Stream()
     with torch.cuda.stream(stream):

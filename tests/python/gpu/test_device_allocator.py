@@ -220,10 +220,10 @@ def test_mem_pool(lend):
     assert pool.use_count() == 1
     outside = block(30 * MiB)
     assert not 0 <= outside.data_ptr() - address < 40 * MiB
-    # Only the MemPool's idle block makes room for this: it is borrowed, or else released.
-    calls = pinned.default_pool(0).stats().driver_calls
-    block(18 * MiB)
-    assert (pinned.default_pool(0).stats().driver_calls == calls) == lend
+    # Only the MemPool's idle block makes room for this: it is borrowed, or else taken away.
+    borrowed = block(18 * MiB).data_ptr()
+    with torch.cuda.use_mem_pool(pool):
+        assert not lend or block(40 * MiB).data_ptr() == borrowed == address
     del pool
     gc.collect()
     assert survivor[-1] == 1

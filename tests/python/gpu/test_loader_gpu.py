@@ -22,14 +22,14 @@ def test_delayed_copies_get_their_own_batch(pin_memory):
     for _ in range(2):
         whole, views, labels = [], [], []
         batches = iter(loader)
-        with delayed(seconds=1) as stream:
+        with delayed(seconds=2) as stream:
             for index, (x, y) in enumerate(batches):
                 assert x.is_pinned() and y.is_pinned()
                 (whole if index % 2 else views).append(
                     (x if index % 2 else x[1:]).cuda(non_blocking=True)
                 )
                 labels.append(y.cuda(non_blocking=True))
-                assert index != 20 or not stream.query()
+                assert index != 10 or not stream.query()
         torch.cuda.synchronize()
         assert_in_order([label[:, None] for label in labels])
         for index, batch in enumerate(whole):

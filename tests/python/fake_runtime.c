@@ -1,0 +1,188 @@
+// SPDX-License-Identifier: MIT
+/*
+ * Just enough of the CUDA runtime, over the fake driver, for PyTorch to start,
+ * copy and capture on one device. Preloaded by tests. Kernels do nothing.
+ */
+
+#include "fake-cuda/fake_cuda.h"
+
+#define RUNTIME(name, ...)          \
+	CUresult name(__VA_ARGS__); \
+	CUresult name(__VA_ARGS__)
+
+struct pointer_attributes {
+	unsigned int type;
+	int device;
+};
+
+static CUresult context_bind(void)
+{
+	static __thread CUcontext context;
+
+	if (context)
+		return 0;
+	return cuInit(0) ?: cuDevicePrimaryCtxRetain(&context, 0) ?: cuCtxSetCurrent(context);
+}
+
+static CUresult answer(int *result, int value)
+{
+	*result = value;
+	return cuInit(0);
+}
+
+RUNTIME(cudaGetLastError, void)
+{
+	return 0;
+}
+RUNTIME(cudaGetDeviceCount, int *count)
+{
+	return answer(count, 1);
+}
+RUNTIME(cudaGetDevice, int *device)
+{
+	return answer(device, 0);
+}
+RUNTIME(cudaDriverGetVersion, int *version)
+{
+	return answer(version, 13000);
+}
+RUNTIME(cudaGetDeviceProperties, void *properties, int device)
+{
+	return 0;
+}
+RUNTIME(cudaSetDevice, int device)
+{
+	return context_bind();
+}
+RUNTIME(cudaDeviceSynchronize, void)
+{
+	return context_bind() ?: cuCtxSynchronize();
+}
+RUNTIME(cudaLaunchKernel, void)
+{
+	return 0;
+}
+RUNTIME(__cudaGetKernel, void)
+{
+	return 0;
+}
+RUNTIME(__cudaLaunchKernel, void)
+{
+	return 0;
+}
+
+RUNTIME(cudaMemGetInfo, size_t *free_bytes, size_t *total_bytes)
+{
+	return context_bind() ?: cuMemGetInfo_v2(free_bytes, total_bytes);
+}
+
+RUNTIME(cudaMalloc, CUdeviceptr *ptr, size_t size)
+{
+	return context_bind() ?: cuMemAlloc_v2(ptr, size);
+}
+RUNTIME(cudaHostAlloc, void **ptr, size_t size)
+{
+	return context_bind() ?: cuMemHostAlloc(ptr, size, 0);
+}
+
+RUNTIME(cudaFreeHost, void *ptr)
+{
+	return cuMemFreeHost(ptr);
+}
+
+RUNTIME(cudaPointerGetAttributes, struct pointer_attributes *attributes, CUdeviceptr ptr)
+{
+	*attributes = (struct pointer_attributes){ 0 };
+	cuPointerGetAttribute(&attributes->type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, ptr);
+	return 0;
+}
+
+RUNTIME(cudaMemcpyAsync, CUdeviceptr to, CUdeviceptr from, size_t size, int kind, CUstream stream)
+{
+	return context_bind() ?: cuMemcpyAsync(to, from, size, stream);
+}
+
+RUNTIME(cudaDeviceGetStreamPriorityRange, int *least, int *greatest)
+{
+	return answer(least, 0) ?: answer(greatest, -1);
+}
+
+RUNTIME(cudaStreamCreateWithPriority, CUstream *stream, unsigned int flags)
+{
+	return context_bind() ?: cuStreamCreate(stream, flags);
+}
+
+RUNTIME(cudaStreamSynchronize, CUstream stream)
+{
+	return context_bind() ?: cuStreamSynchronize(stream);
+}
+RUNTIME(cudaStreamWaitEvent, CUstream stream, CUevent event)
+{
+	return cuStreamWaitEvent(stream, event, 0);
+}
+RUNTIME(cudaEventCreateWithFlags, CUevent *event, unsigned int flags)
+{
+	return context_bind() ?: cuEventCreate(event, flags);
+}
+RUNTIME(cudaEventRecord, CUevent event, CUstream stream)
+{
+	return cuEventRecord(event, stream);
+}
+RUNTIME(cudaEventRecordWithFlags, CUevent event, CUstream stream)
+{
+	return cuEventRecord(event, stream);
+}
+RUNTIME(cudaEventQuery, CUevent event)
+{
+	return cuEventQuery(event);
+}
+RUNTIME(cudaEventDestroy, CUevent event)
+{
+	return cuEventDestroy_v2(event);
+}
+
+RUNTIME(cudaThreadExchangeStreamCaptureMode, CUstreamCaptureMode *mode)
+{
+	return cuThreadExchangeStreamCaptureMode(mode);
+}
+RUNTIME(cudaStreamIsCapturing, CUstream stream, CUstreamCaptureStatus *status)
+{
+	return context_bind() ?: cuStreamIsCapturing(stream, status);
+}
+
+RUNTIME(cudaStreamGetCaptureInfo, CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id)
+{
+	return context_bind() ?: cuStreamGetCaptureInfo_v2(stream, status, id, NULL, NULL, NULL);
+}
+
+RUNTIME(cudaStreamBeginCapture, CUstream stream, CUstreamCaptureMode mode)
+{
+	return cuStreamBeginCapture_v2(stream, mode);
+}
+RUNTIME(cudaStreamEndCapture, CUstream stream, CUgraph *graph)
+{
+	return cuStreamEndCapture(stream, graph);
+}
+
+RUNTIME(cudaGraphGetNodes, CUgraph graph, void *nodes, size_t *count)
+{
+	*count = 1;
+	return 0;
+}
+
+RUNTIME(cudaGraphInstantiateWithFlags, CUgraphExec *executable, CUgraph graph)
+{
+	return cuGraphInstantiateWithFlags(executable, graph, 0);
+}
+RUNTIME(cudaGraphLaunch, CUgraphExec executable, CUstream stream)
+{
+	return cuGraphLaunch(executable, stream);
+}
+RUNTIME(cudaGraphDestroy, CUgraph graph)
+{
+	return cuGraphDestroy(graph);
+}
+RUNTIME(cudaGraphExecDestroy, CUgraphExec executable)
+{
+	return cuGraphExecDestroy(executable);
+}

@@ -1,0 +1,225 @@
+# SPDX-License-Identifier: MIT
+"""The shims inside PyTorch, on the fake driver. Only copies move data: kernels do nothing."""
+
+import ctypes
+import functools
+import gc
+import time
+
+import pinned
+import pinned.torch
+import pytest
+import samples
+import torch
+from support import FAKE_DRIVER, GiB, MiB, isolated
+
+RUNTIME = {**FAKE_DRIVER, "LD_PRELOAD": FAKE_DRIVER["LD_LIBRARY_PATH"] + "/runtime.so"}
+
+
+def installed(device):
+    def decorate(test):
+        @functools.wraps(test)
+        def run(**arguments):
+            pinned.torch.install(device=device)
+            test(**arguments)
+
+        return isolated(run, **RUNTIME)
+
+    return decorate
+
+
+def held_stream():
+    stream = torch.cuda.Stream()
+    ctypes.CDLL("libcuda.so.1").fake_cuda_hold(ctypes.c_void_p(stream.cuda_stream))
+    return stream
+
+
+def release():
+    ctypes.CDLL("libcuda.so.1").fake_cuda_release_all()
+    torch.cuda.synchronize()
+
+
+def on_host(size, value):
+    return torch.empty(size, dtype=torch.uint8, pin_memory=True).fill_(value)
+
+
+def on_gpu(size, value=None):
+    tensor = torch.empty(size, dtype=torch.uint8, device="cuda")
+    return tensor if value is None else tensor.copy_(on_host(size, value))
+
+
+def holds(tensor, value):
+    return bool((tensor.cpu() == value).all())
+
+
+@isolated(**RUNTIME)
+def test_copies_in_flight_keep_their_pinned_memory():
+    sources = [on_host(MiB, 1)]
+    with pytest.raises(RuntimeError, match="too late"):
+        pinned.torch.install(device=True)
+    pinned.torch.install()
+    torch.cuda.init()
+    sources += [on_host(MiB, 1), on_host(MiB, 1)[1000:], torch.from_numpy(pinned.empty(MiB, "u1"))]
+    sources[-1].fill_(1)
+    assert all(source.is_pinned() for source in sources)
+    assert torch.cuda.host_memory_stats()["active_bytes.current"] == 2 * MiB
+    with torch.cuda.stream(held_stream()):
+        copies = [source.cuda(non_blocking=True) for source in sources]
+    del sources
+    later = [on_host(MiB, 2) for _ in range(8)]
+    assert pinned.stats().pending_bytes == 3 * MiB
+    release()
+    assert all(holds(copy, 1) for copy in copies)
+    del later
+    torch._C._host_emptyCache()
+    assert torch.cuda.host_memory_stats()["allocated_bytes.current"] == 0
+    with pytest.raises(torch.OutOfMemoryError, match="libpinned"):
+        on_host(1 << 45, 0)
+
+
+@pytest.mark.parametrize("pin_memory", [False, True])
+@isolated(**RUNTIME)
+def test_loader_waits_for_the_copies_that_pytorch_reports(pin_memory):
+    dataset = samples.Mapped(samples.image, 200)
+    loader = pinned.torch.DataLoader(dataset, 4, num_workers=2, pin_memory=pin_memory)
+    batches, copies = iter(loader), []
+    with torch.cuda.stream(held_stream()):
+        for images, labels in batches:
+            assert images.is_pinned() and labels.is_pinned()
+            copies.append((images[1].cuda(non_blocking=True), labels.cuda(non_blocking=True)))
+    assert len(loader._store.slots) <= 20
+    release()
+    for index, (image, labels) in enumerate(copies):
+        assert holds(image, 4 * index + 1)
+        assert labels.tolist() == list(range(4 * index, 4 * index + 4))
+
+
+@installed(device=False)
+def test_graph_keeps_pinned_memory_and_batches():
+    loader = pinned.torch.DataLoader(samples.Mapped(samples.image, 80), 4, num_workers=1)
+    batches, graph = iter(loader), torch.cuda.CUDAGraph()
+    images, before = next(batches)[0], on_host(MiB, 1)
+    with torch.cuda.graph(graph):
+        copies = [x.cuda(non_blocking=True) for x in (before, on_host(MiB, 2), images[3])]
+    del before, images
+    assert sum(1 for _ in batches) == 19
+    del batches, loader
+    torch._C._host_emptyCache()
+    others = [on_host(MiB, 9) for _ in range(8)]
+    graph.replay()
+    assert all(holds(copy, value) for value, copy in enumerate(copies, 1))
+    assert all(holds(other, 9) for other in others)
+
+
+@installed(device=True)
+def test_stats_streams_and_empty_cache():
+    small, large = on_gpu(1000), on_gpu(8 * MiB, 1)
+    for api in (torch.cuda, torch.accelerator):
+        assert api.memory_allocated() == 1024 + 8 * MiB
+        assert api.memory_reserved() == 10 * MiB
+    with torch.cuda.stream(stream := held_stream()):
+        copy = large.clone()
+    large[5:].record_stream(stream)
+    del large
+    later = on_gpu(8 * MiB, 2)
+    assert torch.cuda.memory_stats()["active_bytes.all.current"] == 1024 + 24 * MiB
+    release()
+    assert holds(copy, 1)
+    del small, copy, later
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.reset_accumulated_memory_stats()
+    assert {key for key, value in torch.cuda.memory_stats().items() if value} == {"max_split_size"}
+    with pytest.raises(NotImplementedError, match=r"not supported with pinned\.torch"):
+        torch.cuda.memory_snapshot()
+
+
+@pytest.mark.parametrize("lend", [False, True])
+@installed(device=True)
+def test_mem_pool_under_a_cap(lend):
+    torch.cuda.set_per_process_memory_fraction(100 * MiB / (80 * GiB))
+    pool = torch.cuda.MemPool(use_on_oom=lend)
+    with torch.cuda.use_mem_pool(pool):
+        survivor = on_gpu(20 * MiB, 1)
+        address = on_gpu(40 * MiB).data_ptr()
+    outside = on_gpu(30 * MiB)
+    assert not 0 <= outside.data_ptr() - address < 40 * MiB
+    borrowed = on_gpu(18 * MiB).data_ptr()
+    with torch.cuda.use_mem_pool(pool):
+        assert not lend or on_gpu(40 * MiB).data_ptr() == borrowed == address
+    with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory.*libpinned"):
+        on_gpu(60 * MiB)
+    del pool
+    gc.collect()
+    assert holds(survivor, 1)
+    del survivor, outside
+    on_gpu(98 * MiB)
+
+
+@installed(device=True)
+def test_graph_memory_is_reused_within_and_kept_outside():
+    source, graph, side = on_gpu(4 * MiB, 1), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.graph(graph):
+        last = source
+        for _ in range(20):
+            last = last.clone()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            result = last.clone()
+        last.record_stream(side)
+        del last
+        torch.cuda.current_stream().wait_stream(side)
+    assert torch.cuda.memory_reserved() <= 20 * MiB
+    torch.cuda.empty_cache()
+    others = [on_gpu(4 * MiB, 9) for _ in range(6)]
+    graph.replay()
+    assert holds(result, 1)
+    assert all(holds(other, 9) for other in others)
+    del graph, source, result, others
+    time.sleep(0.2)  # the driver reports a graph's end from a thread of its own
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= 2 * MiB
+
+
+@installed(device=True)
+def test_graph_that_only_frees_keeps_its_pool():
+    pool, stream, graph = torch.cuda.MemPool(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    source, result = on_gpu(8 * MiB, 3), on_gpu(8 * MiB, 0)
+    with torch.cuda.stream(stream), torch.cuda.use_mem_pool(pool):
+        scratch = on_gpu(8 * MiB)
+    with torch.cuda.graph(graph, pool=pool.id, stream=stream):
+        result.copy_(scratch.copy_(source))
+        del scratch
+    torch.cuda.empty_cache()
+    other = on_gpu(16 * MiB, 9)
+    graph.replay()
+    assert holds(result, 3) and holds(other, 9)
+
+
+@installed(device=True)
+def test_graph_trees_restore_checkpoints():
+    """What torch.compile(mode="reduce-overhead") does when a replay takes a new branch."""
+    from torch._inductor import cudagraph_trees
+
+    def graphed(copies):
+        def function(inputs):
+            tensor = inputs.pop()
+            for _ in range(copies):
+                tensor = tensor.clone()
+            return [tensor]
+
+        options = {"device_index": 0, "is_backward": False, "is_inference": True}
+        return cudagraph_trees.cudagraphify_impl(
+            function, [on_gpu(MiB)], (), stack_traces=[None], **options
+        )
+
+    torch._foreach_copy_ = lambda targets, sources: list(map(torch.Tensor.copy_, targets, sources))
+    stem, left, right = graphed(2), graphed(3), graphed(4)
+    for value, branch in enumerate([left] * 4 + [right] * 4 + [left, right]):
+        torch.compiler.cudagraph_mark_step_begin()
+        (middle,) = stem([on_gpu(MiB, value)])
+        (result,) = branch([middle])
+        torch.cuda.empty_cache()
+        other = on_gpu(8 * MiB, 99)
+        assert holds(middle, value) and holds(result, value) and holds(other, 99)
+    assert cudagraph_trees.get_container(0).tree_manager.debug_checkpointing_counter
