@@ -8,17 +8,28 @@
 /* A longer chain is left to the slow path, as one that is being changed may have no end. */
 #define LOOKUP_STEPS 8
 
-static __attribute__((noinline)) void cache_overflow(struct cache *cache, struct block *block)
+/* @handle is the freeing stream's, or NULL. */
+static __attribute__((noinline)) void cache_overflow(struct cache *cache, struct block *block,
+						     CUstream handle)
 {
 	struct pinned_pool *pool = cache->pool;
+	struct lane *lane;
 
 	pool_lock(pool);
+	lane = lane_hold(block->lane);
 	if (pool->on_device && block->size > CACHE_SMALL_MAX)
 		cache_begin_epoch(cache);
 	else if (block->epoch == cache->epoch)
 		cache_make_room(cache, block);
 	if (block->epoch != cache->epoch || !cache_put(cache, block))
 		block_retire(pool, block);
+
+	/* The fast path has only compared handles, which does not show that it is the same stream.
+	 */
+	if (!stream_is_default(handle) && lane->unfenced_bytes > LANE_UNFENCED_MAX &&
+	    stream_quick_id(handle) == lane->stream_id)
+		lane_fence(pool, lane, &(struct stream){ .handle = handle });
+	lane_put(lane);
 	pool_unlock(pool);
 }
 
@@ -34,13 +45,13 @@ static inline struct block *block_claim(struct pinned_pool *pool, const void *pt
 }
 
 static inline __attribute__((always_inline)) int free_cached(struct cache *cache,
-							     struct block *block)
+							     struct block *block, CUstream handle)
 {
 	owner_add(&cache->frees, 1);
 	owner_add(&cache->net.requested, -(int64_t)block->requested);
 	owner_add(&cache->net.allocated, -(int64_t)block->size);
 	if (unlikely(block->epoch != cache->epoch || !cache_put(cache, block)))
-		cache_overflow(cache, block);
+		cache_overflow(cache, block, handle);
 	return 0;
 }
 
@@ -158,7 +169,7 @@ int pinned_free(struct pinned_pool *pool, void *ptr)
 	struct cache *cache = cache_if_open(pool);
 	struct block *block = likely(cache) ? block_claim(pool, ptr) : NULL;
 
-	return likely(block) ? free_cached(cache, block) : free_slow(pool, ptr, false, NULL);
+	return likely(block) ? free_cached(cache, block, NULL) : free_slow(pool, ptr, false, NULL);
 }
 
 /*
@@ -186,7 +197,7 @@ int pinned_free_async(struct pinned_pool *pool, void *ptr, struct CUstream_st *s
 
 	if (likely(cache && pool->on_device && cuda_usable() && (block = block_claim(pool, ptr)))) {
 		if (likely(block_stays_on(pool, block, stream)))
-			return free_cached(cache, block);
+			return free_cached(cache, block, stream);
 		block_set_state(block, BLOCK_SIMPLE);
 	}
 	return free_slow(pool, ptr, true, stream);

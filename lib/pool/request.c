@@ -117,8 +117,9 @@ static bool request_reclaim(struct request *request)
 	const struct heap_bins *bins = &request->bins;
 	bool fenced = false;
 
-	caches_drain(pool);
+	/* In this order, or drained blocks would coalesce with finished memory and hold it back. */
 	lanes_poll(pool, bins);
+	caches_drain(pool);
 	if (request_reuse(request, bins))
 		return true;
 

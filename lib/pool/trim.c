@@ -159,8 +159,8 @@ static void pool_settle(struct pinned_pool *pool)
 {
 	uint64_t deadline = clock_ns() + GRAPH_LINGER_NS;
 
-	caches_drain(pool);
 	lanes_poll(pool, NULL);
+	caches_drain(pool);
 	lanes_fence(pool, FENCE_BLOCKING, &(struct heap_bins){ 0 });
 	lanes_linger(pool, NULL, TRIM_LINGER_NS);
 	while (graphs_are_dying(pool) && clock_ns() < deadline) {

@@ -273,6 +273,22 @@ static void a_stuck_stream_does_not_hold_the_others_memory(void **state)
 	pool_finish(pool);
 }
 
+/* Blocks small enough for the thread's cache must not pile up with no fence behind them. */
+static void a_stuck_stream_does_not_hold_a_heap_of_smaller_blocks(void **state)
+{
+	struct pinned_pool *pool = pool_capped(GIB);
+	CUstream first = stream_new(), second = stream_new();
+	void *blocks[64];
+
+	fake_cuda_hold(stream_new());
+	for (size_t i = 0; i < ARRAY_SIZE(blocks); i++)
+		blocks[i] = block_new_on(pool, 16 * MIB, first);
+	for (size_t i = 0; i < ARRAY_SIZE(blocks); i++)
+		assert_ok(pinned_free_async(pool, blocks[i], first));
+	block_new_on(pool, 768 * MIB, second);
+	pool_finish(pool);
+}
+
 static void a_warm_pair_only_asks_about_its_stream(void **state)
 {
 	struct pinned_pool *pool = pool_capped(GIB);
@@ -309,6 +325,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(idle_memory_moves_between_streams_without_a_cap),
 		cmocka_unit_test(a_stuck_stream_does_not_hold_the_others_memory),
+		cmocka_unit_test(a_stuck_stream_does_not_hold_a_heap_of_smaller_blocks),
 		cmocka_unit_test(a_warm_pair_only_asks_about_its_stream),
 	};
 
