@@ -48,15 +48,14 @@ static int extent_shield(struct pinned_pool *pool, const struct heap_bins *bins,
 static struct extent range_spare(const struct heap_range *range, size_t excess)
 {
 	struct span *span = range->span;
-	uintptr_t start, end;
+	struct extent grains;
 
 	if (!span->divisible)
 		return (struct extent){ span, span->addr,
 					range->size == span->size ? span->size : 0 };
-	start = span->addr + round_up(range->addr - span->addr, span->grain);
-	end = span->addr + round_down(range->addr + range->size - span->addr, span->grain);
-	excess = MIN(round_up(excess, span->grain), sub_or_zero(end, start));
-	return (struct extent){ span, end - excess, excess };
+	grains = range_grains(range);
+	excess = MIN(round_up(excess, span->grain), grains.size);
+	return (struct extent){ span, grains.addr + grains.size - excess, excess };
 }
 
 /* Takes ranges out of @bin, the largest first; those larger than *@excess only if @overshoot. */

@@ -76,8 +76,7 @@ int view_adopt(struct pinned_pool *pool, struct block *block, uintptr_t addr)
 	return 0;
 }
 
-/* The whole grains of a free range. */
-static struct extent range_grains(const struct heap_range *range)
+struct extent range_grains(const struct heap_range *range)
 {
 	struct span *span = range->span;
 	struct extent extent = { span, 0, 0 };

@@ -35,6 +35,9 @@ struct view {
 
 struct view *view_find(const struct pinned_pool *pool, uintptr_t addr);
 
+/* The whole grains of a free range. */
+struct extent range_grains(const struct heap_range *range);
+
 /* How many bytes of @bins, up to about @enough, a view could use. */
 size_t view_material(const struct heap_bins *bins, size_t enough);
 
