@@ -15,8 +15,6 @@
 #define MADV_COLLAPSE 25
 #endif
 
-#define HUGE_PAGE (2 * MIB)
-#define SMALL_PAGE (4 * KIB)
 #define CHUNK_MAX (8 * MIB)
 #define CHUNKS_WANTED 16
 /* Left for the rest of the process, and for the page tables of the kernel and the driver. */

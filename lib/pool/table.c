@@ -8,7 +8,6 @@
 
 #define TABLE_BITS_MIN 10
 #define SLAB_SMALL (16 * KIB)
-#define HUGE_PAGE (2 * MIB)
 #define HUGE_SLABS_FROM 2048
 
 struct block_slab {

@@ -67,15 +67,17 @@ def native_build(root: Path, native: Path) -> None:
             f"LDFLAGS={os.environ.get('LDFLAGS', '')} -Wl,-rpath,'$$ORIGIN/../lib'",
             f"LIB_LDLIBS={' '.join(f'-l{name}' for name in present)} -ldl -pthread",
             f"{build}/libpinned.so",
+            f"{build}/gather.so",
             f"{build}/bin/pinned",
         ]
         subprocess.run(command, cwd=root, env=environment, check=True)
         for folder, file in (
             ("lib", Path(build, "libpinned.so")),
+            ("lib", Path(build, "gather.so")),
             ("bin", Path(build, "bin/pinned")),
             ("include", root / "lib/include/pinned.h"),
         ):
-            (native / folder).mkdir(parents=True)
+            (native / folder).mkdir(parents=True, exist_ok=True)
             shutil.copy(file, native / folder)
     for name in present:
         library_bundle(name, native)

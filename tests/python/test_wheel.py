@@ -71,7 +71,7 @@ def test_source_builds_without_liburing_and_libnuma(tmp_path):
     source = tmp_path / f"pinned-{pinned.__version__}"
     run("env", f"CPPFLAGS={flags}", "CFLAGS=-O0", *hatchling, "-t", "wheel", cwd=source)
     zipfile.ZipFile(*tmp_path.glob("*.whl")).extractall(tmp_path / "site")
-    assert os.listdir(tmp_path / "site/pinned/_native/lib") == ["libpinned.so"]
+    assert sorted(os.listdir(tmp_path / "site/pinned/_native/lib")) == ["gather.so", "libpinned.so"]
     code = f"import pinned; print(pinned.read({__file__!r}, size=6).tobytes())"
     assert run(sys.executable, "-c", code, cwd=tmp_path / "site") == "b'# SPDX'\n"
 

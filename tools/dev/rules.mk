@@ -32,7 +32,7 @@ lint-files:
 		tools/dev/lint.sh $(FILES)
 
 lint-werror:
-	@$(MAKE) -s -j$(JOBS) BUILD=$(BUILD)/werror WERROR=1 all test-programs
+	@$(MAKE) -s -j$(JOBS) BUILD=$(BUILD)/werror WERROR=1 all test-programs $(BUILD)/werror/gather.so
 
 lint:
 	@MAKE='$(MAKE)' tests/run.sh checks lint lint-files lint-werror lint-kmod $(LINT_TARGETS)

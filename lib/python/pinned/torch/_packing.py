@@ -2,7 +2,6 @@
 """In a worker: collates a batch and splits it into bytes in slots and a pickle of the rest."""
 
 import contextlib
-import ctypes
 import dataclasses
 import io
 import socket
@@ -15,6 +14,7 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils import data
 
+from .._gather import gather
 from . import _stacking
 from ._borrowing import Borrower, Loan, aligned, storage_at, tensor_on
 from ._unpacking import Parcel, Place, tensor_rebuild
@@ -73,9 +73,9 @@ class _Splitter:
 def _piece_move(piece: _Piece, loan: Loan, address: int) -> None:
     source = piece.source
     if source is None:
-        ctypes.memmove(address, piece.address, piece.size)
+        gather(address, [piece.address], piece.size)
     elif source.is_contiguous():
-        ctypes.memmove(address, source.data_ptr(), piece.size)
+        gather(address, [source.data_ptr()], piece.size)
     else:
         storage = storage_at(address, piece.size, loan)
         tensor_on(storage, source.dtype, 0, source.shape, _dense_strides(source)).copy_(source)

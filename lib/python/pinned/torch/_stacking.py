@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: MIT
 """Makes collate functions stack their samples in memory of our choosing."""
 
-import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,12 +9,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.data._utils import collate
 
+from .._gather import gather
+
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 
 _stock_tensor_collate = collate.collate_tensor_fn
 
-# From this size, a call per sample is worth it for the copy that libc picks for the processor.
-_MEMMOVE_BYTES = 64 << 10
+# From this size, our copy saves more than it costs to look at each sample.
+_GATHER_BYTES = 64 << 10
 # Stacks are not freed before their batch is, so a function that makes many gets only a few.
 _STACKS_PER_BATCH = 32
 
@@ -40,9 +41,8 @@ def _are_alike(samples: Sequence[Any]) -> bool:
 def _stack(allocate: Allocate, samples: Sequence[torch.Tensor]) -> torch.Tensor:
     size = samples[0].nbytes
     out = allocate((len(samples), *samples[0].shape), samples[0].dtype)
-    if size >= _MEMMOVE_BYTES and torch.get_num_threads() == 1 and _are_alike(samples):
-        for index, sample in enumerate(samples):
-            ctypes.memmove(out.data_ptr() + index * size, sample.data_ptr(), size)
+    if size >= _GATHER_BYTES and torch.get_num_threads() == 1 and _are_alike(samples):
+        gather(out.data_ptr(), [sample.data_ptr() for sample in samples], size)
         return out
     return torch.stack(tuple(samples), out=out)
 
