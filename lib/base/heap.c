@@ -297,3 +297,16 @@ struct heap_range *heap_fit_run(const struct heap *heap, const struct heap_bins 
 	}
 	return best;
 }
+
+struct extent heap_extent(const struct heap *heap, const struct heap_range **range)
+{
+	const struct heap_range *at = *range;
+	struct extent run = { at->span, at->addr, 0 };
+
+	while (at && at->span == run.span && at->addr == run.addr + run.size) {
+		run.size += at->size;
+		at = list_next(&heap->ranges, at, link);
+	}
+	*range = at;
+	return run;
+}

@@ -11,6 +11,7 @@
 #define PINNED_BASE_HEAP_H
 
 #include "base/list.h"
+#include "base/span.h"
 #include "base/tree.h"
 
 #define HEAP_BINS_MAX 4
@@ -50,6 +51,14 @@ struct heap {
 	size_t spare_count;
 	struct heap_slab *slabs;
 };
+
+static inline const struct heap_range *heap_first(const struct heap *heap)
+{
+	return list_first(&heap->ranges, struct heap_range, link);
+}
+
+/* *@range and those that adjoin it in its span, free or not. Moves *@range past them. */
+struct extent heap_extent(const struct heap *heap, const struct heap_range **range);
 
 static inline bool heap_bins_have(const struct heap_bins *bins, const struct heap_bin *bin)
 {

@@ -24,8 +24,7 @@ static __attribute__((noinline)) void cache_overflow(struct cache *cache, struct
 	if (block->epoch != cache->epoch || !cache_put(cache, block))
 		block_retire(pool, block);
 
-	/* The fast path has only compared handles, which does not show that it is the same stream.
-	 */
+	/* The fast path has only compared handles, and two streams may have had the same one. */
 	if (!stream_is_default(handle) && lane->unfenced_bytes > LANE_UNFENCED_MAX &&
 	    stream_quick_id(handle) == lane->stream_id)
 		lane_fence(pool, lane, &(struct stream){ .handle = handle });

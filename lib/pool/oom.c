@@ -182,8 +182,7 @@ static bool rescue_wait(struct rescue *rescue)
 {
 	struct request *request = rescue->request;
 	struct pinned_pool *pool = request->pool;
-	/* The stream's own idle memory is worth waiting for only if it must be released to serve.
-	 */
+	/* The stream's own idle memory is worth a wait only if it must be released to serve. */
 	bool own_too = request->no_views || !pool->obtained.remappable;
 
 	if (rescue->waited && clock_ns() >= rescue->deadline)

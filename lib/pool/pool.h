@@ -181,6 +181,13 @@ bool pool_extension_trim(struct pinned_pool *pool);
 void operation_begin(struct pinned_pool *pool);
 void operation_end(struct pinned_pool *pool);
 
+/* What the cap still allows, and the error for a request beyond it. */
+size_t cap_room(const struct pinned_pool *pool);
+int cap_error(const struct pinned_pool *pool, size_t need);
+
+/* @obtained may be NULL. */
+void reserved_add(struct pinned_pool *pool, size_t size, const struct obtained *obtained);
+
 /* Adds at least @need bytes to the general arena, or @want if allowed. Unlocks. */
 int pool_grow(struct pinned_pool *pool, size_t need, size_t want, const atomic_bool *cancel);
 

@@ -63,8 +63,7 @@ static bool request_fit(struct request *request, const struct heap_bins *bins)
 	return request_place(request, best);
 }
 
-/* Across ranges of different bins. The search visits all but the fullest bin's, so it is bounded.
- */
+/* Across ranges of several bins. The search skips the fullest bin's, so it is bounded. */
 static bool request_fit_run(struct request *request, const struct heap_bins *bins)
 {
 	size_t ranges = 0, most = 0;
@@ -155,8 +154,7 @@ static size_t request_allowance(const struct request *request, size_t high)
 	/* Just under 5%: the more slack there is, the fewer views are needed. */
 	if (pool->on_device)
 		return high + high / 21;
-	/* Every host view is a registration that stays, so churn of small blocks gets some slack.
-	 */
+	/* Every host view is a lasting registration, so churn of small blocks gets some slack. */
 	if (request->block->size < LARGE_BLOCK && pool->remaps >= SMALL_VIEWS_MAX)
 		return high + high / 4 + LARGE_BLOCK;
 	return high;

@@ -253,7 +253,7 @@ int pool_finish(struct pinned_pool *pool)
 int pool_release_all(struct pinned_pool *pool)
 {
 	struct source *source = pool->source;
-	struct heap_range *range;
+	const struct heap_range *range;
 	struct view *view;
 	int err = 0;
 
@@ -265,14 +265,10 @@ int pool_release_all(struct pinned_pool *pool)
 	}
 
 	/* Bins no longer matter, so each run of ranges goes as one extent. */
-	range = list_first(&pool->heap.ranges, struct heap_range, link);
+	range = heap_first(&pool->heap);
 	while (range) {
-		struct extent extent = { range->span, range->addr, 0 };
+		struct extent extent = heap_extent(&pool->heap, &range);
 
-		for (; range && range->span == extent.span &&
-		       range->addr == extent.addr + extent.size;
-		     range = list_next(&pool->heap.ranges, range, link))
-			extent.size += range->size;
 		operation_begin(pool);
 		err = source->ops->release(source, &extent) ?: err;
 		operation_end(pool);

@@ -5,8 +5,7 @@
 
 #include "pool/arena.h"
 
-/* Idle views cost page tables in the driver and on the GPU: about 2 MiB for each GiB on the host.
- */
+/* Idle views cost page tables in the driver and on the GPU: about 2 MiB a GiB on the host. */
 #define IDLE_VIEWS_MAX 256
 #define IDLE_BYTES_PER_RESERVED 4
 #define IDLE_BYTES_BASE (16 * GIB)
@@ -208,8 +207,7 @@ static void view_undo(struct pinned_pool *pool, struct view *view, struct pinned
 	for (size_t i = 0; i < view->part_count; i++) {
 		struct view_part *part = &view->parts[i];
 
-		/* Only a lane's ranges have stamps. An arena may have died or been retired since.
-		 */
+		/* Only a lane's ranges have stamps. An arena may since be dead or retired. */
 		if (part->stamp)
 			heap_put(&pool->heap, part->range, part->origin, part->stamp);
 		else

@@ -256,8 +256,7 @@ static void the_pool_learns_that_a_capture_has_ended(void **state)
 		CUgraphExec graph = capture_show(pool, origin, variant & 2 ? stream_new() : origin,
 						 variant & 4);
 
-		/* Only a fence of the whole context can pass this block on, and a capture bars one.
-		 */
+		/* Only a context-wide fence can pass this block on, and a capture bars one. */
 		for (int i = 0; i < 2; i++) {
 			stream = stream_new();
 			assert_ok(pinned_free_async(small, block_new_on(small, GRANULE, stream),

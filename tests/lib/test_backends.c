@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* Where host pages come from, and what a pool does and says when it cannot have its first choice.
- */
+/* Where host pages come from, and what a pool does and says without its first choice. */
 #include <numaif.h>
 #include <sched.h>
 
