@@ -1,4 +1,6 @@
 # SPDX-License-Identifier: MIT
+import ctypes
+
 import numpy as np
 import pinned
 import pinned.torch
@@ -108,3 +110,18 @@ def test_load_file_waits_for_the_last_user_of_its_memory(tmp_path):
         loaded = pinned.torch.load_file(tmp_path / "file", 0)["a"]
     torch.cuda.synchronize()
     assert (loaded == 1).all()
+
+
+@isolated
+def test_failures_leave_no_error_in_the_runtime():
+    warm_up()
+    runtime = ctypes.CDLL(f"libcudart.so.{torch.version.cuda.split('.')[0]}")
+    assert runtime.cudaSetDevice(999) == runtime.cudaGetLastError() != 0
+    with pytest.raises((OSError, ValueError)):
+        pinned.Pool(device=999)
+    with pytest.raises(MemoryError):
+        pinned.Pool(device=0).alloc(1 << 45)
+    with pytest.raises(MemoryError):
+        pinned.empty(1 << 45, np.uint8)
+    assert pinned.read(__file__, np.zeros(6, np.uint8)).tobytes() == b"# SPDX"
+    assert runtime.cudaGetLastError() == 0
