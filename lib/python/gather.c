@@ -42,7 +42,8 @@ static void row_stream(char *to, const char *from, size_t size)
 	for (; size - at >= STRIPE; at += STRIPE) {
 		for (size_t line = at; line < at + SMALL_PAGE; line += LINE) {
 			for (size_t i = line; i < line + STRIPE; i += SMALL_PAGE) {
-				__builtin_prefetch((const void *)((uintptr_t)from + i + PREFETCH_AHEAD));
+				__builtin_prefetch(
+					(const void *)((uintptr_t)from + i + PREFETCH_AHEAD));
 				line_stream(to + i, from + i);
 			}
 		}
