@@ -11,6 +11,7 @@
 #include "io/io.h"
 
 #define MIN_BUFFER_SIZE (64 * KIB)
+#define CACHED_JOB_SIZE (2 * MIB)
 #define GROWTH_UNIT (2 * MIB)
 #define CAP_SHARE 4 /* staging takes at most a quarter of host_max */
 #define FEW_BUFFERS 8U /* enough to keep the disk and the GPU both busy */
@@ -215,10 +216,23 @@ static void staging_leave(struct pinned_io *io)
 	io_unlock(io->engine);
 }
 
+/*
+ * The disk likes large jobs, and so does a stream's queue. Copies out of the page
+ * cache run half as fast again when they go round in less of the staging.
+ */
+static size_t shared_job_size(const struct pinned_io *io)
+{
+	for (const struct io_file *file = io->files; file; file = file->next) {
+		if (!file->cached && file->bytes >= IO_SMALL)
+			return IO_BUFFER_SIZE;
+	}
+	return CACHED_JOB_SIZE;
+}
+
 /* Plans a batch that takes its buffers job by job, and sees that there are some. */
 int io_staging_join(struct pinned_io *io)
 {
-	unsigned int wanted = io_plan(io, IO_BUFFER_SIZE);
+	unsigned int wanted = io_plan(io, shared_job_size(io));
 	struct io_engine *engine = io->engine;
 	size_t budget;
 
