@@ -82,8 +82,9 @@ for backend in kmod hugetlb thp pages driver; do
 done
 wait
 # The library asks the driver questions whose answer is an error code, so those are not findings.
+# The sanitizer deadlocks with the driver when threads that used their per-thread stream exit.
 job compute-sanitizer "$([[ -n $sanitizer ]] || echo "it is not installed")" \
-	TEST_NO_FORK=1 TEST_SMALL=1 TEST_ONE_THREAD=1 \
+	TEST_NO_FORK=1 TEST_SMALL=1 TEST_NO_PER_THREAD_STREAM=1 \
 	"$sanitizer" --error-exitcode 1 --report-api-errors no "$tests/gpu/test_kernels"
 
 wait

@@ -112,7 +112,8 @@ static void churn(unsigned int index, void *pool)
 
 	gpu_use(0);
 	assert_cuda(cuEventCreate(&churner.event, CU_EVENT_DISABLE_TIMING));
-	churner.streams[0] = index % 2 ? CU_STREAM_PER_THREAD : NULL;
+	if (index % 2 && !getenv("TEST_NO_PER_THREAD_STREAM"))
+		churner.streams[0] = CU_STREAM_PER_THREAD;
 	for (int i = 1; i < STREAMS; i++)
 		churner.streams[i] = stream_new();
 	for (size_t step = 1; step <= 100 + scaled(1900); step++) {
@@ -137,7 +138,7 @@ static void contents_survive_churn_on_many_streams(void **state)
 	struct pinned_pool *pool = device_pool_capped();
 	struct pinned_stats stats;
 
-	threads_run(getenv("TEST_ONE_THREAD") ? 1 : 4, churn, pool);
+	threads_run(4, churn, pool);
 	stats = stats_of(pool);
 	printf("note: %llu blocks checked, %llu remaps, %llu refusals\n",
 	       (unsigned long long)stats.frees, (unsigned long long)stats.remaps,
