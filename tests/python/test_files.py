@@ -63,3 +63,20 @@ def test_fifo_is_refused_at_once(tmp_path):
     os.mkfifo(tmp_path / "fifo")
     with pytest.raises(ValueError, match="regular file"):
         pinned.read(tmp_path / "fifo")
+
+
+class Converted:
+    """Like an image or a table, whose array is a view of a copy made for the occasion."""
+
+    def __array__(self, dtype=None, copy=None):
+        return np.frombuffer(bytearray(DATA * 8), np.uint8)
+
+
+def test_memory_made_for_the_call_lasts_until_it_is_written(tmp_path):
+    pinned.write(tmp_path / "new", Converted())
+    assert (tmp_path / "new").read_bytes() == DATA * 8
+
+
+def test_read_into_a_copy_is_refused(path):
+    with pytest.raises(ValueError, match="its own memory"):
+        pinned.read(path, Converted(), size=10)

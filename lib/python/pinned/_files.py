@@ -70,15 +70,21 @@ def _is_contiguous(shape: Sequence[int], strides: Sequence[int] | None, step: in
     return True
 
 
-def _extent(memory: Any, *, writing: bool) -> tuple[int, int]:
-    """The address and size of an array, a tensor, a block or a buffer."""
+@contextlib.contextmanager
+def _extent(memory: Any, *, writing: bool) -> Iterator[tuple[int, int]]:
+    """The address and size of an array, a tensor, a block or a buffer.
+
+    They are valid only inside the block, since `array` may be all that holds the memory.
+    """
     layout = getattr(memory, "__cuda_array_interface__", None)
     if layout is None:
         is_array = hasattr(memory, "__array_interface__") or hasattr(memory, "__array__")
         array = np.asarray(memory if is_array else memoryview(memory))
         if array.dtype.hasobject:
             raise ValueError("an array of Python objects cannot be read or written")
-        if array is not memory and array.flags.owndata:
+        # A view of a copy owns no data either, but the next one is somewhere else.
+        copied = writing and is_array and array.size and not np.may_share_memory(array, memory)
+        if copied or (array is not memory and array.flags.owndata):
             raise ValueError(f"a {type(memory).__name__} does not expose its own memory")
         layout = array.__array_interface__
     address, read_only = layout["data"]
@@ -87,7 +93,7 @@ def _extent(memory: Any, *, writing: bool) -> tuple[int, int]:
         raise ValueError("the destination is read-only")
     if not _is_contiguous(layout["shape"], layout.get("strides"), item_size):
         raise ValueError("the memory must be contiguous, in C order")
-    return address, math.prod(layout["shape"]) * item_size
+    yield address, math.prod(layout["shape"]) * item_size
 
 
 def _bytes_after(fd: int, offset: int) -> int:
@@ -126,11 +132,11 @@ def read(
         if out is None:
             wanted = _bytes_after(fd, offset) if size is None else _lib.unsigned(size, "size")
             out = empty(wanted, np.uint8, pool=pool)
-        address, room = _extent(out, writing=True)
-        size = room if size is None else _lib.unsigned(size, "size")
-        if size > room:
-            raise ValueError(f"cannot read {size} bytes into a destination of {room}")
-        transfer(_lib.io_read, pool, [_lib.IoRange(fd, offset, size, address)])
+        with _extent(out, writing=True) as (address, room):
+            size = room if size is None else _lib.unsigned(size, "size")
+            if size > room:
+                raise ValueError(f"cannot read {size} bytes into a destination of {room}")
+            transfer(_lib.io_read, pool, [_lib.IoRange(fd, offset, size, address)])
     return out
 
 
@@ -140,7 +146,9 @@ def write(
     """Writes host or device memory at `offset`. A missing file is created; none is truncated."""
     offset = _lib.unsigned(offset, "offset")
     pool = host_pool(pool)
-    address, size = _extent(data, writing=False)
-    with descriptor(file, os.O_WRONLY | os.O_CREAT) as fd:
+    with (
+        _extent(data, writing=False) as (address, size),
+        descriptor(file, os.O_WRONLY | os.O_CREAT) as fd,
+    ):
         ranges = [_lib.IoRange(fd, offset, size, address)]
         transfer(_lib.io_write, pool, ranges, _lib.IO_DURABLE if durable else 0)
