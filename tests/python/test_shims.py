@@ -223,3 +223,20 @@ def test_graph_trees_restore_checkpoints():
         other = on_gpu(8 * MiB, 99)
         assert holds(middle, value) and holds(result, value) and holds(other, 99)
     assert cudagraph_trees.get_container(0).tree_manager.debug_checkpointing_counter
+
+
+@pytest.mark.parametrize("routing", [False, True])
+@installed(device=True)
+def test_nothing_is_unmapped_under_running_work(routing):
+    """PyTorch releases through cudaFree, which waits even for streams that it was not told of."""
+    source, copy, pool = on_gpu(8 * MiB, 1), on_gpu(8 * MiB), torch.cuda.MemPool()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        ctypes.CDLL("libcuda.so.1").fake_cuda_delay(ctypes.c_void_p(stream.cuda_stream), 1000)
+        copy.copy_(source)
+    del source
+    if routing:
+        with torch.cuda.use_mem_pool(pool):
+            torch.cuda.empty_cache()
+    del pool
+    release()
+    assert holds(copy, 1)

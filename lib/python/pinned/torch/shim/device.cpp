@@ -194,10 +194,14 @@ class DeviceAllocator final : public cca::CUDAAllocator
 
 	/* ---- The cache and its limits ---- */
 
-	void emptyCache(MempoolId_t id) override
+	/*
+	 * Programs rely on PyTorch's cudaFree to wait even for streams that were never
+	 * recorded. A capture forbids waiting, so then, as in PyTorch, the cache stays.
+	 */
+	void emptyCache(MempoolId_t) override
 	{
-		/* As PyTorch's own does, wait for the GPU, but not when a MemPool just dies. */
-		bool wait = id == MempoolId_t{ 0, 0 } && !ledger.routing();
+		if (ledger.routing())
+			return;
 
 		for (DeviceIndex device = 0; device < device_count; device++) {
 			if (!c10::cuda::hasPrimaryContext(device))
@@ -207,11 +211,10 @@ class DeviceAllocator final : public cca::CUDAAllocator
 
 			if (stats.reserved_bytes[ALL].current == stats.allocated_bytes[ALL].current)
 				continue;
-			if (wait) {
-				c10::cuda::CUDAGuard guard(device);
 
-				c10::cuda::device_synchronize();
-			}
+			c10::cuda::CUDAGuard guard(device);
+
+			c10::cuda::device_synchronize();
 			check(pinned_trim(pool_of(device), 0));
 			getDeviceStats(device); /* so that what was released counts as freed */
 		}
