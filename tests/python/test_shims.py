@@ -240,3 +240,23 @@ def test_nothing_is_unmapped_under_running_work(routing):
     del pool
     release()
     assert holds(copy, 1)
+
+
+@pytest.mark.parametrize("graphed", [False, True])
+@installed(device=True)
+def test_private_memory_waits_for_the_stream_that_drops_it(graphed):
+    """Nobody calls record_stream on a graph's output: PyTorch's cudaFree would wait for it."""
+    source, copy = on_gpu(8 * MiB, 1), on_gpu(8 * MiB)
+    owner = torch.cuda.CUDAGraph() if graphed else torch.cuda.MemPool()
+    with torch.cuda.graph(owner) if graphed else torch.cuda.use_mem_pool(owner):
+        output = source.clone()
+    if graphed:
+        owner.replay()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        ctypes.CDLL("libcuda.so.1").fake_cuda_delay(ctypes.c_void_p(stream.cuda_stream), 1500)
+        copy.copy_(output)
+        del output, owner
+    time.sleep(0.2)  # the driver reports a graph's end from a thread of its own
+    others = [on_gpu(8 * MiB, 9) for _ in range(3)]
+    release()
+    assert holds(copy, 1) and holds(others[0], 9)

@@ -67,11 +67,21 @@ void block_release(const Block &block)
 	for (CUstream_st *stream : block.other_streams)
 		if (pinned_record_work(pool, block.ptr, stream))
 			return;
-	/* A graph may use its pool's older blocks too: naming the stream tells the pool so. */
-	if (block.owner != MempoolId_t{ 0, 0 } && ledger.routing())
-		pinned_free_async(pool, block.ptr, block.stream);
-	else
+	if (block.owner == MempoolId_t{ 0, 0 }) {
 		pinned_free(pool, block.ptr);
+	} else if (ledger.routing()) {
+		/* A graph may use its pool's older blocks too: naming the stream says so. */
+		pinned_free_async(pool, block.ptr, block.stream);
+	} else {
+		/*
+		 * A graph's outputs are used on the caller's stream, and nobody records that,
+		 * since in PyTorch a private pool's memory leaves it only through cudaFree.
+		 */
+		cudaStream_t current = c10::cuda::getCurrentCUDAStream(block.device);
+
+		if (!pinned_record_work(pool, block.ptr, current))
+			pinned_free(pool, block.ptr);
+	}
 }
 
 void block_free(void *ptr)
