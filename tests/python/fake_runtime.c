@@ -1,8 +1,11 @@
 // SPDX-License-Identifier: MIT
 /*
  * Just enough of the CUDA runtime, over the fake driver, for PyTorch to start,
- * copy and capture on one device. Preloaded by tests. Kernels do nothing.
+ * copy and capture. Preloaded by tests. Kernels do nothing. There is one device,
+ * or two if FAKE_RUNTIME_PEER is set.
  */
+
+#include <stdlib.h>
 
 #include "fake-cuda/fake_cuda.h"
 
@@ -15,13 +18,16 @@ struct pointer_attributes {
 	int device;
 };
 
+static __thread int current_device;
+static __thread CUcontext context;
+
 static CUresult context_bind(void)
 {
-	static __thread CUcontext context;
-
 	if (context)
 		return 0;
-	return cuInit(0) ?: cuDevicePrimaryCtxRetain(&context, 0) ?: cuCtxSetCurrent(context);
+	return cuInit(0)						  ?:
+		       cuDevicePrimaryCtxRetain(&context, current_device) ?:
+									    cuCtxSetCurrent(context);
 }
 
 static CUresult answer(int *result, int value)
@@ -36,11 +42,11 @@ RUNTIME(cudaGetLastError, void)
 }
 RUNTIME(cudaGetDeviceCount, int *count)
 {
-	return answer(count, 1);
+	return answer(count, getenv("FAKE_RUNTIME_PEER") ? 2 : 1);
 }
 RUNTIME(cudaGetDevice, int *device)
 {
-	return answer(device, 0);
+	return answer(device, current_device);
 }
 RUNTIME(cudaDriverGetVersion, int *version)
 {
@@ -52,6 +58,9 @@ RUNTIME(cudaGetDeviceProperties, void *properties, int device)
 }
 RUNTIME(cudaSetDevice, int device)
 {
+	if (device != current_device)
+		context = NULL;
+	current_device = device;
 	return context_bind();
 }
 RUNTIME(cudaDeviceSynchronize, void)
@@ -110,6 +119,15 @@ RUNTIME(cudaDeviceGetStreamPriorityRange, int *least, int *greatest)
 RUNTIME(cudaStreamCreateWithPriority, CUstream *stream, unsigned int flags)
 {
 	return context_bind() ?: cuStreamCreate(stream, flags);
+}
+
+RUNTIME(cudaStreamCreateWithFlags, CUstream *stream, unsigned int flags)
+{
+	return context_bind() ?: cuStreamCreate(stream, flags);
+}
+RUNTIME(cudaStreamDestroy, CUstream stream)
+{
+	return cuStreamDestroy_v2(stream);
 }
 
 RUNTIME(cudaStreamSynchronize, CUstream stream)

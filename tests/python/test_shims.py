@@ -260,3 +260,20 @@ def test_private_memory_waits_for_the_stream_that_drops_it(graphed):
     others = [on_gpu(8 * MiB, 9) for _ in range(3)]
     release()
     assert holds(copy, 1) and holds(others[0], 9)
+
+
+@pytest.mark.parametrize("on_side_stream", [False, True])
+@isolated(**RUNTIME, FAKE_RUNTIME_PEER="1")
+def test_record_stream_tells_the_default_streams_of_gpus_apart(on_side_stream):
+    pinned.torch.install(device=True)
+    with torch.cuda.stream(torch.cuda.Stream() if on_side_stream else None):
+        tensor = on_gpu(8 * MiB)
+        address = tensor.data_ptr()
+        with torch.cuda.device(1):
+            ctypes.CDLL("libcuda.so.1").fake_cuda_hold(None)
+        tensor.record_stream(torch.cuda.default_stream(1))
+        del tensor
+        later = on_gpu(8 * MiB)
+        assert later.data_ptr() != address
+        release()
+        assert on_gpu(8 * MiB).data_ptr() == address

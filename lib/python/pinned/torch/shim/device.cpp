@@ -53,6 +53,29 @@ void block_report(const Block &block, int64_t change)
 						 cuda_device(block.device));
 }
 
+/* A pool takes the null handle for its own GPU's, so another's default stream needs a relay. */
+bool block_fence(pinned_pool *pool, const Block &block, DeviceStream stream)
+{
+	if (stream.second || stream.first == block.device)
+		return !pinned_record_work(pool, block.ptr, stream.second);
+
+	c10::cuda::CUDAGuard guard(DeviceIndex(stream.first));
+	cudaStream_t relay = nullptr;
+	cudaEvent_t event = nullptr;
+	bool fenced = !cudaStreamCreateWithFlags(&relay, cudaStreamNonBlocking) &&
+		      !cudaEventCreateWithFlags(&event, cudaEventDisableTiming) &&
+		      !cudaEventRecord(event, nullptr) && !cudaStreamWaitEvent(relay, event, 0) &&
+		      !pinned_record_work(pool, block.ptr, relay);
+
+	if (event)
+		cudaEventDestroy(event);
+	if (relay)
+		cudaStreamDestroy(relay);
+	if (!fenced)
+		(void)cudaGetLastError();
+	return fenced;
+}
+
 /*
  * PyTorch's streams are never destroyed, so they can be fenced here, one by one,
  * which spares the pool a fence of the whole context. A block that cannot be
@@ -64,8 +87,8 @@ void block_release(const Block &block)
 
 	if (pinned_default_pool(block.device, &pool))
 		return;
-	for (CUstream_st *stream : block.other_streams)
-		if (pinned_record_work(pool, block.ptr, stream))
+	for (DeviceStream stream : block.other_streams)
+		if (!block_fence(pool, block, stream))
 			return;
 	if (block.owner == MempoolId_t{ 0, 0 }) {
 		pinned_free(pool, block.ptr);
@@ -163,7 +186,7 @@ class DeviceAllocator final : public cca::CUDAAllocator
 	void recordStream(const at::DataPtr &data, c10::cuda::CUDAStream stream) override
 	{
 		if (data.get() && data.get_deleter() == block_free)
-			ledger.add_stream(data.get(), stream);
+			ledger.add_stream(data.get(), { stream.device_index(), stream.stream() });
 	}
 
 	void *getBaseAllocation(void *ptr, size_t *size) override

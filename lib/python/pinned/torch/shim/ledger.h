@@ -26,6 +26,8 @@ using c10::CachingAllocator::StatType;
 using c10::CachingDeviceAllocator::DeviceStats;
 using StreamFilter = std::function<bool(CUstream_st *)>;
 using PrivateRef = std::shared_ptr<pinned_private>;
+/* With its device, since every GPU's default stream has the same null handle. */
+using DeviceStream = std::pair<int, CUstream_st *>;
 
 struct Block {
 	void *ptr = nullptr;
@@ -33,7 +35,7 @@ struct Block {
 	int device = 0;
 	CUstream_st *stream = nullptr;
 	MempoolId_t owner{ 0, 0 };
-	std::vector<CUstream_st *> other_streams;
+	std::vector<DeviceStream> other_streams;
 	bool live = true;
 	int checkpoints = 0; /* these keep it from the pool even when it is not live */
 
@@ -76,13 +78,14 @@ class Ledger
 		return std::move(blocks.extract(ptr).mapped());
 	}
 
-	void add_stream(void *ptr, CUstream_st *stream)
+	void add_stream(void *ptr, DeviceStream stream)
 	{
 		std::lock_guard guard(mutex);
 		Block &block = live_block(ptr);
 		auto &others = block.other_streams;
 
-		if (stream != block.stream && !std::count(others.begin(), others.end(), stream))
+		if (stream != DeviceStream{ block.device, block.stream } &&
+		    !std::count(others.begin(), others.end(), stream))
 			others.push_back(stream);
 	}
 
