@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """Building and loading the shims. What they do is tested on a GPU."""
 
+import shutil
 import subprocess
 import sys
 
@@ -84,3 +85,18 @@ def test_pytorch_without_cuda(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", None)
     with pytest.warns(UserWarning, match="not built for CUDA"):
         pinned.torch.install(device=True)
+
+
+def test_second_copy_of_the_library_is_refused(tmp_path):
+    """The shim would look for the DataLoader's memory in the wrong one, and miss its copies."""
+    other = shutil.copy(pinned._lib.LIBRARY, tmp_path)
+    code = f"""
+import ctypes, pytest
+ctypes.CDLL({other!r})
+import pinned.torch, torch
+for device in (False, True):
+    with pytest.raises(RuntimeError, match="another copy of libpinned"):
+        pinned.torch.install(device=device)
+assert torch.cuda.get_allocator_backend() == "native"
+"""
+    python("-c", code)

@@ -7,11 +7,16 @@ import warnings
 
 import torch
 
+from .._lib import LIBRARY
 from ._build import shim_build
 
 _TOO_LATE = (
     "pinned.torch.install(device=True) was called too late: PyTorch has already started its own "
     "CUDA allocator. Call it before anything uses torch.cuda or makes a CUDA or pinned tensor."
+)
+_TWO_LIBRARIES = (
+    "pinned.torch cannot track PyTorch's copies, because another copy of libpinned was loaded "
+    "first. Import pinned before whatever loads that one, and leave it out of LD_PRELOAD."
 )
 
 _lock = threading.Lock()
@@ -20,7 +25,12 @@ _installed: set[str] = set()
 
 def _shim_load(name: str) -> ctypes.PyDLL:
     # PyTorch's registries have no lock, so the switch is made with the GIL held.
-    return ctypes.PyDLL(str(shim_build(name)))
+    shim = ctypes.PyDLL(str(shim_build(name)))
+    ours, bound = ctypes.PyDLL(str(LIBRARY)).pinned_version, shim.pinned_torch_library
+    ours.restype = bound.restype = ctypes.c_void_p
+    if ours() != bound():
+        raise RuntimeError(_TWO_LIBRARIES)
+    return shim
 
 
 def install(*, device: bool = False) -> None:

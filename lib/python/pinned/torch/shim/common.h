@@ -46,4 +46,10 @@ inline void stat_follow(c10::CachingAllocator::Stat &stat, int64_t current, int6
 
 } // namespace pinned_shim
 
+/* Shows which copy of the library the dynamic linker has bound this shim to. */
+extern "C" const char *pinned_torch_library(void)
+{
+	return pinned_version();
+}
+
 #endif
