@@ -277,3 +277,23 @@ def test_record_stream_tells_the_default_streams_of_gpus_apart(on_side_stream):
         assert later.data_ptr() != address
         release()
         assert on_gpu(8 * MiB).data_ptr() == address
+
+
+@isolated(**RUNTIME)
+def test_copies_from_any_host_pool_are_tracked():
+    pools = [pinned.Pool()]
+    pinned.torch.install()
+    pools.append(pinned.Pool())
+    pinned.Pool()  # gone at once
+    torch.cuda.init()
+    with torch.cuda.stream(held_stream()):
+        copies = [
+            torch.from_numpy(pinned.empty(MiB, "u1", pool=pool)).fill_(1).cuda(non_blocking=True)
+            for pool in pools
+        ]
+    for pool in pools:
+        pinned.empty(MiB, "u1", pool=pool).fill(2)
+    release()
+    assert all(holds(copy, 1) for copy in copies)
+    del pool, pools
+    assert holds(torch.ones(100).cuda(non_blocking=True), 1)

@@ -5,6 +5,8 @@ import ctypes
 import dataclasses
 import functools
 import os
+import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from . import _lib
@@ -13,6 +15,9 @@ Setting = str | int | None
 
 _SETTING_BYTES = 256
 _FALLBACK_BITS = 16
+
+_host_pools: "weakref.WeakValueDictionary[int, Pool]" = weakref.WeakValueDictionary()
+_watchers: list[Callable[[int, bool], None]] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +88,11 @@ class Pool:
             device = _lib.unsigned(device, "device", 31)
             self._handle = _lib.created(_lib.device_pool_create, device, options)
         self.device = device
-        _lib.when_collected(self, _lib.pool_destroy, self._handle)
+        _lib.when_collected(self, _pool_destroy, self._handle)
+        if device is None:
+            _host_pools[self._handle] = self
+            for watcher in _watchers:
+                watcher(self._handle, True)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Pool cannot be copied or pickled; share memory with a SharedRegion")
@@ -128,6 +137,20 @@ class Pool:
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         _lib.pool_memory(self._handle, free, total)
         return free.value, total.value
+
+
+def _pool_destroy(handle: int) -> None:
+    for watcher in _watchers:
+        watcher(handle, False)
+    _lib.pool_destroy(handle)
+
+
+def host_pools_watch(watcher: Callable[[int, bool], None]) -> None:
+    """Calls `watcher(handle, alive)` for each host `Pool`, present or future, and at its end."""
+    _watchers.append(watcher)
+    for reference in _host_pools.valuerefs():
+        if pool := reference():
+            watcher(pool._handle, True)
 
 
 class Block:

@@ -8,6 +8,7 @@ import warnings
 import torch
 
 from .._lib import LIBRARY
+from .._pool import host_pools_watch
 from ._build import shim_build
 
 _TOO_LATE = (
@@ -54,5 +55,8 @@ def install(*, device: bool = False) -> None:
                 raise RuntimeError(_TOO_LATE)
             _installed.add("device")
         if "host" not in _installed:
-            _shim_load("host").pinned_torch_install_host()
+            shim = _shim_load("host")
+            shim.pinned_torch_install_host()
+            shim.pinned_torch_watch_pool.argtypes = ctypes.c_void_p, ctypes.c_bool
+            host_pools_watch(shim.pinned_torch_watch_pool)
             _installed.add("host")

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: MIT
 /* PyTorch's pinned allocator, on the default host pool. */
+#include <pthread.h>
+
 #include <atomic>
+#include <set>
 
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -53,9 +56,32 @@ class AtomicStat
 
 AtomicStat active_requests, active_bytes;
 
+/* The host pools that Python has made. None is destroyed while the lock is held. */
+struct OwnPools {
+	std::mutex mutex;
+	std::set<pinned_pool *> all;
+};
+
+OwnPools *own_pools;
+
+/* Runs again in a forked child, which cannot use those pools and could find the lock held. */
+void own_pools_start()
+{
+	own_pools = new OwnPools;
+}
+
 CUstream_st *handle_of(c10::Stream stream)
 {
 	return static_cast<CUstream_st *>(stream.native_handle());
+}
+
+/* Returns false if @ptr is not the pool's. */
+bool work_record(pinned_pool *pool, void *ptr, c10::Stream stream)
+{
+	if (pinned_find(pool, ptr, nullptr, nullptr))
+		return false;
+	check(pinned_record_work(pool, ptr, handle_of(stream)));
+	return true;
 }
 
 /* In a forked child, the block is the parent's and stays untouched. */
@@ -107,16 +133,20 @@ class HostAllocator final : public at::HostAllocator
 
 	/*
 	 * Comes after a copy has been queued. Going by address also covers views,
-	 * NumPy arrays of the pool and the DataLoader's shared regions.
+	 * NumPy arrays of any pool and the DataLoader's shared regions.
 	 */
 	bool record_event(void *ptr, void *ctx, c10::Stream stream) override
 	{
-		pinned_pool *pool = pool_of(PINNED_HOST);
+		if (work_record(pool_of(PINNED_HOST), ptr, stream) ||
+		    previous->record_event(ptr, ctx, stream))
+			return true;
 
-		if (pinned_find(pool, ptr, nullptr, nullptr))
-			return previous->record_event(ptr, ctx, stream);
-		check(pinned_record_work(pool, ptr, handle_of(stream)));
-		return true;
+		std::lock_guard guard(own_pools->mutex);
+
+		for (pinned_pool *pool : own_pools->all)
+			if (work_record(pool, ptr, stream))
+				return true;
+		return false;
 	}
 
 	void empty_cache() override
@@ -232,5 +262,18 @@ extern "C" void pinned_torch_install_host(void)
 	/* Never deleted: tensors outlive static destructors. */
 	auto *allocator = new pinned_shim::HostAllocator(at::getHostAllocator(at::kCUDA));
 
+	pinned_shim::own_pools_start();
+	pthread_atfork(nullptr, nullptr, pinned_shim::own_pools_start);
 	at::setHostAllocator(at::kCUDA, allocator, 1);
+}
+
+/* Starts or stops tracking the copies from a host pool other than the default one. */
+extern "C" void pinned_torch_watch_pool(pinned_pool *pool, bool alive)
+{
+	std::lock_guard guard(pinned_shim::own_pools->mutex);
+
+	if (alive)
+		pinned_shim::own_pools->all.insert(pool);
+	else
+		pinned_shim::own_pools->all.erase(pool);
 }
