@@ -102,6 +102,16 @@ def collate_stack(samples):
     return torch.stack([x for x, _ in samples]), torch.tensor([y for _, y in samples])
 
 
+def collate_first_row_too(samples):
+    images, _ = data.default_collate(samples)
+    return torch.from_numpy(images.numpy()[0]), images
+
+
+def collate_vmap(samples):
+    images, _ = data.default_collate(samples)
+    return torch.vmap(lambda image: torch.stack([image, -image]))(images)
+
+
 def collate_oddities(samples):
     images, labels = data.default_collate(samples)
     stacked = torch.stack([x for x, _ in samples], dim=0)

@@ -32,6 +32,8 @@ CASES = {
     "padded": (RAGGED, {"collate_fn": samples.collate_padded}),
     "list": (RAGGED, {"collate_fn": samples.collate_list, "pin_memory": True}),
     "stack": (IMAGES, {"collate_fn": samples.collate_stack}),
+    "short alias": (IMAGES, {"collate_fn": samples.collate_first_row_too}),
+    "vmap": (IMAGES, {"collate_fn": samples.collate_vmap}),
     "oddities": (IMAGES, {"collate_fn": samples.collate_oddities}),
     "oddities, pin_memory": (IMAGES, {"collate_fn": samples.collate_oddities, "pin_memory": True}),
     "iterable": (samples.Streamed(), {}),

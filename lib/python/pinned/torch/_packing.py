@@ -63,6 +63,8 @@ class _Splitter:
                 self.pieces.append(_Piece(storage.nbytes(), address, self._stacks[address]))
             index, offset = self.stack_pieces[address], tensor.storage_offset()
             strides = tensor.stride()
+            # A storage made through NumPy may begin where the stack does, and be shorter.
+            self.pieces[index].size = max(self.pieces[index].size, storage.nbytes())
         else:
             # Only the tensor's own elements are sent: its storage may be a whole data set.
             index, offset, strides = len(self.pieces), 0, _dense_strides(tensor)

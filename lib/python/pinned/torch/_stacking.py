@@ -101,6 +101,7 @@ class StackRedirect(TorchFunctionMode):
     def _suits(self, samples: Any = (), dim: Any = 0, /, **options: Any) -> bool:
         return (
             len(self.addresses) < _STACKS_PER_BATCH
+            and not torch._C._are_functorch_transforms_active()
             and dim == 0
             and options in ({}, {"dim": 0})
             and len(samples) > 0
