@@ -2,7 +2,10 @@
 
 LIB_SOURCES := $(wildcard $(patsubst %,lib/%/*.c,base sys pool host device io))
 LIB_OBJECTS := $(LIB_SOURCES:%.c=$(BUILD)/%.o)
-LIB_LDLIBS := -lnuma -luring -ldl -pthread
+# The sources do without a library whose header is missing. Asked late, as set-up may install it.
+if_header = $(shell $(CC) $(CPPFLAGS) $(CFLAGS) -E -include $(1) -x c /dev/null >/dev/null 2>&1 && echo $(2))
+OPTIONAL_LIBS = $(strip $(call if_header,numaif.h,numa) $(call if_header,liburing.h,uring))
+LIB_LDLIBS = $(OPTIONAL_LIBS:%=-l%) -ldl -pthread
 
 LIB_SONAME := libpinned.so.0
 LIB_SHARED := $(BUILD)/libpinned.so
@@ -16,6 +19,17 @@ OBJCOPY ?= objcopy
 all: $(LIB_SHARED) $(LIB_STATIC)
 
 $(LIB_OBJECTS): BASE_CFLAGS += -fvisibility=hidden -fno-semantic-interposition
+
+# Touched when the set changes, since the compiler's dependency lists leave system headers out.
+$(BUILD)/optional-libs: FORCE
+	@mkdir -p $(@D)
+	@found='$(OPTIONAL_LIBS)'; [ -f $@ ] && [ "$$(cat $@)" = "$$found" ] || { \
+		for name in numa uring; do case $$found in *$$name*) ;; *) \
+			echo "Building without lib$$name: install lib$$name-dev to use it" >&2;; \
+		esac; done; \
+		echo "$$found" >$@; }
+$(BUILD)/lib/sys/numa.o $(BUILD)/lib/io/ring.o: $(BUILD)/optional-libs
+.PHONY: FORCE
 
 # nodelete: thread exit, process exit and CUDA's graphs call back into the library.
 $(BUILD)/libpinned.so.$(VERSION): $(LIB_OBJECTS) lib/libpinned.map

@@ -12,11 +12,11 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-# Optional libraries, by name: header, soname and notice. They travel as shared objects, which
+# Optional libraries, by name: soname and notice. They travel as shared objects, which
 # leaves users free to replace them, as the LGPL asks.
 OPTIONAL = {
-    "numa": ("numaif.h", "libnuma.so.1", "LGPL-2.1-only; https://github.com/numactl/numactl"),
-    "uring": ("liburing.h", "liburing.so.2", "MIT; https://github.com/axboe/liburing"),
+    "numa": ("libnuma.so.1", "LGPL-2.1-only; https://github.com/numactl/numactl"),
+    "uring": ("liburing.so.2", "MIT; https://github.com/axboe/liburing"),
 }
 LICENCE_FILES = {
     "numa": [
@@ -28,19 +28,15 @@ LICENCE_FILES = {
 }
 
 
-def compiler_run(*arguments: str, source: str = "") -> subprocess.CompletedProcess[str]:
+def compiler_run(*arguments: str) -> subprocess.CompletedProcess[str]:
     command = shlex.split(os.environ.get("CC", "cc"))
     for flags in ("CPPFLAGS", "CFLAGS", "LDFLAGS"):
         command += shlex.split(os.environ.get(flags, ""))
-    return subprocess.run([*command, *arguments], input=source, capture_output=True, text=True)
-
-
-def header_exists(header: str) -> bool:
-    return not compiler_run("-E", "-x", "c", "-", source=f"#include <{header}>\n").returncode
+    return subprocess.run([*command, *arguments], capture_output=True, text=True)
 
 
 def library_bundle(name: str, native: Path) -> None:
-    _, soname, notice = OPTIONAL[name]
+    soname, notice = OPTIONAL[name]
     found = Path(compiler_run(f"-print-file-name={soname}").stdout.strip())
     if not found.is_file():
         return
@@ -53,7 +49,6 @@ def native_build(root: Path, native: Path) -> None:
     for tool in ("make", shlex.split(os.environ.get("CC", "cc"))[0]):
         if not shutil.which(tool):
             raise RuntimeError(f"building pinned needs a C compiler and make: {tool} was not found")
-    present = [name for name, (header, _, _) in OPTIONAL.items() if header_exists(header)]
     # A make that started this build must not pass on its BUILD or its job server.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("MAKE")}
     environment.pop("SANITIZE", None)
@@ -65,7 +60,6 @@ def native_build(root: Path, native: Path) -> None:
             f"BUILD={build}",
             f"CFLAGS={os.environ.get('CFLAGS', '-O2')}",
             f"LDFLAGS={os.environ.get('LDFLAGS', '')} -Wl,-rpath,'$$ORIGIN/../lib'",
-            f"LIB_LDLIBS={' '.join(f'-l{name}' for name in present)} -ldl -pthread",
             f"{build}/libpinned.so",
             f"{build}/gather.so",
             f"{build}/bin/pinned",
@@ -79,8 +73,8 @@ def native_build(root: Path, native: Path) -> None:
         ):
             (native / folder).mkdir(parents=True, exist_ok=True)
             shutil.copy(file, native / folder)
-    for name in present:
-        library_bundle(name, native)
+        for name in Path(build, "optional-libs").read_text().split():
+            library_bundle(name, native)
 
 
 class NativeHook(BuildHookInterface[Any]):

@@ -30,6 +30,13 @@ def python(*arguments, env=None, timeout=TIMEOUT):
     return result.stdout
 
 
+def run(*command, **options):
+    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    return subprocess.run(
+        command, env=env, check=True, stdout=subprocess.PIPE, text=True, **options
+    ).stdout
+
+
 def isolated(test=None, **variables):
     """Runs the test in a process of its own, since allocators and drivers are there to stay."""
     if test is None:

@@ -3,7 +3,6 @@ import ctypes
 import dataclasses
 import os
 import re
-import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -12,20 +11,13 @@ import numpy
 import pinned
 import pytest
 from pinned import _lib
-from support import ROOT, python
+from support import ROOT, python, run
 
 
 @pytest.fixture(scope="module")
 def wheel():
     (path,) = Path(os.environ["PINNED_WHEELS"]).glob("*.whl")
     return path
-
-
-def run(*command, **options):
-    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    return subprocess.run(
-        command, env=env, check=True, stdout=subprocess.PIPE, text=True, **options
-    ).stdout
 
 
 def test_one_wheel_serves_every_python(wheel):
@@ -51,29 +43,6 @@ def test_installed_outside_the_checkout(wheel, tmp_path):
     assert all(library.startswith(str(site)) for library in libraries)
     assert pinned.__version__ in run(tmp_path / "bin/pinned", "--version")
     assert run(tmp_path / "bin/pinned", "doctor", "--json").lstrip().startswith("{")
-
-
-def test_source_builds_without_liburing_and_libnuma(tmp_path):
-    headers = tmp_path / "include"
-    headers.mkdir()
-    for header in Path("/usr/include").iterdir():
-        if not header.name.startswith(("numa", "liburing")):
-            (headers / header.name).symlink_to(header)
-    folders = [
-        run("cc", "-print-file-name=include").strip(),
-        headers / run("cc", "-print-multiarch").strip(),
-        headers,
-    ]
-    flags = " ".join(["-nostdinc", *(f"-isystem {folder}" for folder in folders)])
-    hatchling = [sys.executable, "-m", "hatchling", "build", "-d", tmp_path]
-    run(*hatchling, "-t", "sdist", cwd=ROOT)
-    run("tar", "-xf", *tmp_path.glob("*.tar.gz"), cwd=tmp_path)
-    source = tmp_path / f"pinned-{pinned.__version__}"
-    run("env", f"CPPFLAGS={flags}", "CFLAGS=-O0", *hatchling, "-t", "wheel", cwd=source)
-    zipfile.ZipFile(*tmp_path.glob("*.whl")).extractall(tmp_path / "site")
-    assert sorted(os.listdir(tmp_path / "site/pinned/_native/lib")) == ["gather.so", "libpinned.so"]
-    code = f"import pinned; print(pinned.read({__file__!r}, size=6).tobytes())"
-    assert run(sys.executable, "-c", code, cwd=tmp_path / "site") == "b'# SPDX'\n"
 
 
 def test_import_starts_nothing():

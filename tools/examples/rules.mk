@@ -15,7 +15,8 @@ $(EXAMPLES): $(BUILD)/examples/%: $(BUILD)/tools/examples/%.o $(LIB_SHARED)
 	$(LINK) -o $@ $< $(LINK_SHARED)
 
 # A second make, because the first may have started without a compiler.
-demo: setup-build
+demo:
+	@$(MAKE) -s setup-build || echo "Could not install them; going on with what is here."
 	@echo "Building in $(BUILD)/ ..."
 	@$(MAKE) -s -j$(JOBS) demo-run
 
