@@ -300,13 +300,10 @@ struct heap_range *heap_fit_run(const struct heap *heap, const struct heap_bins 
 
 struct extent heap_extent(const struct heap *heap, const struct heap_range **range)
 {
-	const struct heap_range *at = *range;
-	struct extent run = { at->span, at->addr, 0 };
+	const struct heap_range *first = *range, *last = first, *above;
 
-	while (at && at->span == run.span && at->addr == run.addr + run.size) {
-		run.size += at->size;
-		at = list_next(&heap->ranges, at, link);
-	}
-	*range = at;
-	return run;
+	while ((above = heap_above(heap, last)))
+		last = above;
+	*range = list_next(&heap->ranges, last, link);
+	return (struct extent){ first->span, first->addr, last->addr + last->size - first->addr };
 }
