@@ -77,14 +77,15 @@ class Borrower:
         self._loans: list[Loan] = []  # of the batch being made
         self._withheld: list[Loan] = []  # taken out of it, but still being copied from
         self._aside: list[Loan] = []  # to be given back once no tensor here uses them
-        self.stacks: dict[int, Loan] = {}  # what `empty` has made for this batch, by address
+        # What `empty` has made for this batch, by address, with its size.
+        self.stacks: dict[int, tuple[Loan, int]] = {}
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if sum(loan.has_tensors() for loan in self._aside) >= _KEPT_LIMIT:
             return torch.empty(shape, dtype=dtype, device="cpu")
         size = math.prod(shape) * dtype.itemsize
         loan, address = self.carve(size)
-        self.stacks[address] = loan
+        self.stacks[address] = loan, size
         return tensor_on(loan.storage(address, size), dtype, 0, shape)
 
     def carve(self, size: int, then: int = 0) -> tuple[Loan, int]:

@@ -40,7 +40,7 @@ def _dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
 class _Splitter:
     """Pickles a batch with each plain tensor reduced to a reference into `pieces`."""
 
-    def __init__(self, stacks: dict[int, Loan]) -> None:
+    def __init__(self, stacks: dict[int, tuple[Loan, int]]) -> None:
         self.pieces: list[_Piece] = []
         self.stack_pieces: dict[int, int] = {}
         self._stacks = stacks
@@ -55,16 +55,15 @@ class _Splitter:
     def _reduce(self, tensor: torch.Tensor) -> Any:
         if not _stacking.is_plain(tensor):
             return reduce_tensor(tensor)  # type: ignore[no-untyped-call]
-        storage = tensor.untyped_storage()
-        address = storage.data_ptr()
+        address = tensor.untyped_storage().data_ptr()
         if tensor.numel() and address in self._stacks:
             if address not in self.stack_pieces:
+                # Not the storage's size: one made through NumPy may begin here and be shorter.
+                loan, size = self._stacks[address]
                 self.stack_pieces[address] = len(self.pieces)
-                self.pieces.append(_Piece(storage.nbytes(), address, self._stacks[address]))
+                self.pieces.append(_Piece(size, address, loan))
             index, offset = self.stack_pieces[address], tensor.storage_offset()
             strides = tensor.stride()
-            # A storage made through NumPy may begin where the stack does, and be shorter.
-            self.pieces[index].size = max(self.pieces[index].size, storage.nbytes())
         else:
             # Only the tensor's own elements are sent: its storage may be a whole data set.
             index, offset, strides = len(self.pieces), 0, _dense_strides(tensor)
