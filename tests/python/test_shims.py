@@ -34,6 +34,12 @@ def held_stream():
     return stream
 
 
+def delayed_stream(ms):
+    stream = torch.cuda.Stream()
+    ctypes.CDLL("libcuda.so.1").fake_cuda_delay(ctypes.c_void_p(stream.cuda_stream), ms)
+    return stream
+
+
 def release():
     ctypes.CDLL("libcuda.so.1").fake_cuda_release_all()
     torch.cuda.synchronize()
@@ -230,8 +236,7 @@ def test_graph_trees_restore_checkpoints():
 def test_nothing_is_unmapped_under_running_work(routing):
     """PyTorch releases through cudaFree, which waits even for streams that it was not told of."""
     source, copy, pool = on_gpu(8 * MiB, 1), on_gpu(8 * MiB), torch.cuda.MemPool()
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
-        ctypes.CDLL("libcuda.so.1").fake_cuda_delay(ctypes.c_void_p(stream.cuda_stream), 1000)
+    with torch.cuda.stream(delayed_stream(1000)):
         copy.copy_(source)
     del source
     if routing:
@@ -252,8 +257,7 @@ def test_private_memory_waits_for_the_stream_that_drops_it(graphed):
         output = source.clone()
     if graphed:
         owner.replay()
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
-        ctypes.CDLL("libcuda.so.1").fake_cuda_delay(ctypes.c_void_p(stream.cuda_stream), 1500)
+    with torch.cuda.stream(delayed_stream(1500)):
         copy.copy_(output)
         del output, owner
     time.sleep(0.2)  # the driver reports a graph's end from a thread of its own
