@@ -218,7 +218,7 @@ static void staging_leave(struct pinned_io *io)
 
 /*
  * The disk likes large jobs, and so does a stream's queue. Copies out of the page
- * cache run half as fast again when they go round in less of the staging.
+ * cache are faster in small ones, which touch less of the staging.
  */
 static size_t shared_job_size(const struct pinned_io *io)
 {
