@@ -2,6 +2,7 @@
 #
 # The tests and benchmarks use the wheel, unpacked in $(PY_SITE), and never the source folder.
 # With GPU_PYTHON=python3, test-gpu and bench use a Python that already has PyTorch.
+# BENCH_PYTHON_ARGS="--only generation" picks among the jobs of bench-python.
 
 PY_PIPS := torch==2.11.0 numpy safetensors pillow hatchling pytest pytest-timeout pytest-xdist
 TEST_PIPS += $(PY_PIPS)
@@ -45,4 +46,5 @@ test-python-gpu: python-env python-site
 
 bench: bench-python
 bench-python: python-env python-site
-	$(PY_ENV) $(GPU_PYTHON) tools/bench/python/bench.py
+	@PYTHON=$(PYTHON) tools/dev/install-pips.sh $(VENV) transformers
+	$(PY_ENV) $(GPU_PYTHON) tools/bench/python/bench.py $(BENCH_PYTHON_ARGS)

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """The benchmark's reports, without a GPU. Nothing here depends on how fast anything is."""
 
+import resource
 import statistics
 from xml.etree import ElementTree
 
@@ -25,7 +26,7 @@ def test_the_fake_driver_is_not_timed(pinned):
 def test_every_section_reports(full_run):
     report, metrics, _ = full_run
     sections = {name.split(".")[0] for name in metrics}
-    assert sections == {"cold", "host", "device", "scale", "copy", "trace"}
+    assert sections == {"cold", "host", "device", "scale", "copy", "trace", "grow", "live", "ranks"}
     assert len(metrics) == len(report["metrics"])
     assert (report["gpu"], report["torch"], report["size_bytes"]) == (None, None, 32 << 20)
 
@@ -39,7 +40,10 @@ def test_what_needs_a_gpu_has_no_figure(full_run):
     assert metrics["cold.block"]["targets"] == []
 
 
-@pytest.mark.parametrize(("name", "count"), [("cold.reserve", 2), ("host.1024k.8", 6)])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("cold.reserve", 2), ("host.1024k.8", 6), ("ranks.block", 2), ("grow.one.time", 2)],
+)
 def test_summary_matches_the_samples(full_run, name, count):
     row = full_run[1][name]["rows"][0]
     assert len(row["samples"]) == count
@@ -53,6 +57,32 @@ def test_a_target_is_judged_by_the_medians(full_run):
     (target,) = metric["targets"]
     assert target["value"] == pytest.approx(max(middle / small, large / middle))
     assert target["met"] == (target["value"] <= target["at_most"])
+
+
+@pytest.mark.parametrize("job", ["one", "several", "wander"])
+def test_changing_buffers_are_held_and_resident(full_run, job):
+    held, resident = (full_run[1][f"grow.{job}.{name}"] for name in ("held", "resident"))
+    assert [row["name"] for row in held["rows"]][:2] == ["libpinned", "PyTorch"]
+    assert held["rows"][0]["min"] >= 1 and resident["rows"][0]["min"] > 0
+    judged = resident if job == "wander" else held
+    assert judged["targets"][0]["value"] == judged["rows"][0]["median"]
+
+
+def test_many_live_blocks_are_judged_against_few(full_run):
+    few, many = (full_run[1][f"live.host.{count}"] for count in (20_000, 200_000))
+    (target,) = many["targets"]
+    assert target["value"] == pytest.approx(many["rows"][0]["median"] / few["rows"][0]["median"])
+
+
+def test_a_rank_that_fails_is_reported(pinned):
+    # A pool's memory is a file, so this lets the first probe through and stops every rank.
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (16 << 20, 16 << 20))
+
+    report = pinned.json("bench", "ranks", "--size=64M", status=1, gpu=False, preexec_fn=limit)
+    (metric,) = report["metrics"]
+    assert metric["title"].startswith("8 processes each pin 32 MiB")
+    assert metric["rows"][0]["not_measured"].startswith("rank 7: ")
 
 
 def test_chart_shows_only_what_was_measured(full_run):

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* pinned bench: libpinned beside its peers, in one process and one run. */
+/* pinned bench: libpinned beside its peers, in one run. */
 #include "bench.h"
 
 #include <errno.h>
@@ -28,7 +28,10 @@ static const char help[] =
 	"  device   the same for device memory, each thread on its own stream\n"
 	"  scale    ten times the size, and ten times the live blocks\n"
 	"  copy     copy bandwidth to and from the GPU\n"
-	"  trace    memory held and time taken on the traces given with --trace\n\n"
+	"  trace    memory held and time taken on the traces given with --trace\n"
+	"  grow     memory held and time taken when pinned buffers keep changing size\n"
+	"  live     time a call takes among 20,000 and among 200,000 live blocks\n"
+	"  ranks    eight processes that pin memory at the same moment\n\n"
 	"  --size SIZE    of the big block (default 8G, or less on a small machine)\n"
 	"  --repeat N     rounds (default 3); quick measurements take 3 samples a round\n"
 	"  --trace FILE   an allocation log, as for `pinned replay`; may be repeated\n"
@@ -45,6 +48,8 @@ static const struct section {
 	{ "cold", bench_cold, true },	  { "host", bench_host, true },
 	{ "device", bench_device, true }, { "scale", bench_scale, false },
 	{ "copy", bench_copy, false },	  { "trace", bench_trace, true },
+	{ "grow", bench_grow, true },	  { "live", bench_live, true },
+	{ "ranks", bench_ranks, false },
 };
 
 struct run {
@@ -100,7 +105,7 @@ static int sections_select(struct run *run, char *list)
 			i++;
 		if (i == ARRAY_SIZE(sections))
 			return cli_usage(
-				"unknown section '%s'; there are cold, host, device, scale, copy and trace",
+				"unknown section '%s'; there are cold, host, device, scale, copy, trace, grow, live and ranks",
 				name);
 		run->sections |= 1U << i;
 	}
@@ -162,6 +167,15 @@ static int arguments_read(struct run *run, int argc, char **argv)
 	return status;
 }
 
+static int ranks_prepare(struct run *run)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(sections); i++) {
+		if ((run->sections >> i & 1) && sections[i].run == bench_ranks)
+			return ranks_fork(&run->bench.ranks) ? cli_fail_library() : CLI_OK;
+	}
+	return CLI_OK;
+}
+
 static int traces_load(struct run *run)
 {
 	struct bench *bench = &run->bench;
@@ -199,6 +213,7 @@ static int size_choose(struct bench *bench, size_t free_bytes)
 {
 	size_t most = free_bytes;
 
+	bench->available = free_bytes;
 	if (bench->gpu.ctx)
 		most = (size_t)1 << (63 - __builtin_clzll((free_bytes - free_bytes / 8) | 1));
 	if (bench->size > most)
@@ -324,6 +339,8 @@ int cmd_bench(int argc, char **argv)
 	int status = arguments_read(&run, argc, argv);
 
 	if (!status)
+		status = ranks_prepare(&run);
+	if (!status)
 		status = traces_load(&run);
 	if (!status)
 		status = gpu_start(&run);
@@ -334,6 +351,7 @@ int cmd_bench(int argc, char **argv)
 		status = run_finish(&run);
 	}
 
+	ranks_end(&run.bench.ranks);
 	gpu_close(&run.bench.gpu);
 	for (size_t i = 0; i < run.bench.trace_count; i++)
 		trace_free(&run.bench.traces[i]);

@@ -3,21 +3,33 @@
 #ifndef PINNED_BENCH_H
 #define PINNED_BENCH_H
 
+#include <sys/types.h>
+
 #include "cli/trace_parse.h"
 #include "metric.h"
 #include "peers.h"
 #include "pinned.h"
 
 #define BENCH_MAX_TRACES 16
+#define BENCH_RANKS 8
 
 /* Measurements of a few milliseconds take this many samples for each --repeat. */
 #define BENCH_QUICK_SAMPLES 3
 
+/* The processes of the section "ranks". */
+struct ranks {
+	int count;
+	int sockets[BENCH_RANKS];
+	pid_t pids[BENCH_RANKS];
+};
+
 struct bench {
 	size_t size; /* of the big block */
+	size_t available; /* host memory, at the start */
 	int repeat;
 	struct gpu gpu;
 	struct peers peers;
+	struct ranks ranks;
 
 	size_t trace_count;
 	const char *trace_paths[BENCH_MAX_TRACES];
@@ -33,6 +45,13 @@ void bench_device(struct bench *bench);
 void bench_scale(struct bench *bench);
 void bench_copy(struct bench *bench);
 void bench_trace(struct bench *bench);
+void bench_grow(struct bench *bench);
+void bench_live(struct bench *bench);
+void bench_ranks(struct bench *bench);
+
+/* Must come before CUDA starts, since a child that is forked later cannot use it. */
+int ranks_fork(struct ranks *ranks);
+void ranks_end(struct ranks *ranks);
 
 /* Adds a metric that compares rivals. Exits if there is no memory for it. */
 struct metric *bench_metric(struct bench *bench, const char *id, enum unit unit, const char *title,
@@ -50,6 +69,13 @@ int cold_block_time(const struct bench *bench, enum peer_id id, size_t size, dou
 static inline int bench_quick_samples(const struct bench *bench)
 {
 	return BENCH_QUICK_SAMPLES * bench->repeat;
+}
+
+/* From 0 to @limit - 1, where @limit is at most 2^32, and the same on every run. */
+static inline size_t random_below(uint64_t *state, size_t limit)
+{
+	*state = *state * 6364136223846793005ULL + 1442695040888963407ULL;
+	return (*state >> 32) * limit >> 32;
 }
 
 static inline double seconds_of(uint64_t ns)

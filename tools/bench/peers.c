@@ -21,6 +21,9 @@ static const char *const names[PEER_COUNT] = {
 	[TORCH_DEVICE] = "PyTorch",	 [TORCH_EXPANDABLE] = "PyTorch, expandable",
 };
 
+const enum peer_id host_peers[] = { OURS_HOST, TORCH_HOST, PEER_COUNT };
+const enum peer_id device_peers[] = { OURS_DEVICE, DRIVER_DEVICE, TORCH_DEVICE, PEER_COUNT };
+
 int peer_error(const struct peer *peer)
 {
 	return error_set(EIO, "%s", peer->allocator->error());

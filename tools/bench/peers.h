@@ -18,6 +18,9 @@ enum peer_id {
 	PEER_COUNT,
 };
 
+/* The allocators that cache blocks, with libpinned first and PEER_COUNT at the end. */
+extern const enum peer_id host_peers[], device_peers[];
+
 struct peer {
 	const char *name;
 	const struct allocator *allocator; /* NULL if it cannot run here */

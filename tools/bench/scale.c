@@ -13,6 +13,7 @@
 #define FLAT 1.5
 #define CHURN_PAIRS 100000
 #define CHURN_MAX_SIZE (4 * KIB)
+#define PATIENCE_SECONDS 2
 
 struct churn {
 	const struct peer *peer;
@@ -58,41 +59,50 @@ static void size_measure(struct bench *bench)
 	flat_target(metric);
 }
 
-/* From 0 to @limit - 1, and the same on every run. */
-static size_t random_below(struct churn *churn, size_t limit)
-{
-	churn->random = churn->random * 6364136223846793005ULL + 1442695040888963407ULL;
-	return (churn->random >> 32) * limit >> 32;
-}
-
 static int block_replace(struct churn *churn, size_t index)
 {
 	const struct allocator *allocator = churn->peer->allocator;
 	void **block = &churn->blocks[index];
 
-	return allocator->free(churn->state, *block, churn->stream) ||
-	       allocator->alloc(churn->state, 1 + random_below(churn, CHURN_MAX_SIZE),
-				churn->stream, block);
+	if ((*block && allocator->free(churn->state, *block, churn->stream)) ||
+	    allocator->alloc(churn->state, 1 + random_below(&churn->random, CHURN_MAX_SIZE),
+			     churn->stream, block)) {
+		*block = NULL;
+		return peer_error(churn->peer);
+	}
+	return 0;
 }
 
-/* The first round only warms up. Closing the pool frees the blocks. */
+/* A peer that is very slow among so many blocks is given up on, and its row says so. */
+static bool patience_ends(uint64_t start, size_t done, struct row *row)
+{
+	if (done % 1024 || clock_ns() - start < NS_PER_MS * 1000 * PATIENCE_SECONDS)
+		return false;
+	snprintf(row->missing, sizeof(row->missing), "%zu calls took more than %d seconds", done,
+		 PATIENCE_SECONDS);
+	return true;
+}
+
+/* The first round only warms up. */
 static int churn_run(struct churn *churn, struct row *row, int samples)
 {
-	for (size_t i = 0; i < churn->count; i++) {
-		if (block_replace(churn, i))
-			return peer_error(churn->peer);
-	}
-	for (int round = 0; round <= samples; round++) {
-		uint64_t start = clock_ns();
+	uint64_t start = clock_ns();
+	int err = 0;
 
-		for (int i = 0; i < CHURN_PAIRS; i++) {
-			if (block_replace(churn, random_below(churn, churn->count)))
-				return peer_error(churn->peer);
-		}
+	for (size_t i = 0; !err && i < churn->count && !patience_ends(start, i, row); i++)
+		err = block_replace(churn, i);
+	for (int round = 0; !err && !row->missing[0] && round <= samples; round++) {
+		start = clock_ns();
+		for (size_t i = 0; !err && i < CHURN_PAIRS && !patience_ends(start, i, row); i++)
+			err = block_replace(churn, random_below(&churn->random, churn->count));
 		if (round)
 			row_add(row, seconds_of(clock_ns() - start) / CHURN_PAIRS);
 	}
-	return 0;
+	for (size_t i = 0; i < churn->count; i++) {
+		if (churn->blocks[i])
+			churn->peer->allocator->free(churn->state, churn->blocks[i], churn->stream);
+	}
+	return err;
 }
 
 static int churn_measure(struct bench *bench, enum peer_id id, size_t count, struct row *row)
@@ -115,7 +125,8 @@ static int churn_measure(struct bench *bench, enum peer_id id, size_t count, str
 	return err;
 }
 
-static void live_measure(struct bench *bench, enum peer_id id, const char *name, const char *kind)
+static void flatness_measure(struct bench *bench, enum peer_id id, const char *name,
+			     const char *kind)
 {
 	struct metric *metric =
 		bench_metric(bench, name, UNIT_SECONDS, "Replacing a random %s block of up to %s",
@@ -138,7 +149,42 @@ void bench_scale(struct bench *bench)
 	cli_progress("scale", 0, 3);
 	size_measure(bench);
 	cli_progress("scale", 1, 3);
-	live_measure(bench, OURS_HOST, "scale.host", "pinned");
+	flatness_measure(bench, OURS_HOST, "scale.host", "pinned");
 	cli_progress("scale", 2, 3);
-	live_measure(bench, OURS_DEVICE, "scale.device", "device");
+	flatness_measure(bench, OURS_DEVICE, "scale.device", "device");
+}
+
+/* With this many blocks, their descriptors no longer fit in a core's own caches. */
+static void live_compare(struct bench *bench, const char *side, const char *kind,
+			 const enum peer_id *peers)
+{
+	static const size_t counts[] = { 20000, 200000 };
+	struct metric *metrics[ARRAY_SIZE(counts)];
+
+	for (size_t i = 0; i < ARRAY_SIZE(counts); i++) {
+		char id[48];
+
+		snprintf(id, sizeof(id), "live.%s.%zu", side, counts[i]);
+		metrics[i] = bench_metric(bench, id, UNIT_SECONDS,
+					  "Replacing a random %s block among %zu live ones", kind,
+					  counts[i]);
+		for (const enum peer_id *peer = peers; *peer != PEER_COUNT; peer++) {
+			struct row *row = bench_row(bench, metrics[i], *peer);
+
+			if (!row->missing[0] && churn_measure(bench, *peer, counts[i], row))
+				bench_fail(bench, row);
+		}
+	}
+	metric_target(metrics[1], "the time relative to a tenth as many blocks",
+		      row_summary(&metrics[1]->rows[0]).median /
+			      row_summary(&metrics[0]->rows[0]).median,
+		      AT_MOST, 3);
+}
+
+void bench_live(struct bench *bench)
+{
+	cli_progress("live", 0, 2);
+	live_compare(bench, "host", "pinned", host_peers);
+	cli_progress("live", 1, 2);
+	live_compare(bench, "device", "device", device_peers);
 }

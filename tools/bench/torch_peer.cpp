@@ -79,7 +79,22 @@ template <bool with_register> int host_open(int device, void **opaque)
 				"pinned_use_cuda_host_register:True,pinned_num_register_threads:8" :
 				"pinned_use_cuda_host_register:False");
 		*opaque = state_for(at::getHostAllocator(c10::kCUDA));
+		at::getHostAllocator(c10::kCUDA)->reset_peak_stats();
 	});
+}
+
+uint64_t host_peak_reserved(void *)
+{
+	uint64_t peak = 0;
+
+	guarded([&] { peak = at::getHostAllocator(c10::kCUDA)->get_stats().allocated_bytes.peak; });
+	return peak;
+}
+
+// The type of stream does not matter here: the address comes before the streams in a block.
+void *host_address(void *block)
+{
+	return static_cast<at::HostBlock<c10::Stream> *>(block)->ptr_;
 }
 
 // PyTorch allocates on the thread's current stream, and an outside stream's id is its handle.
@@ -138,13 +153,14 @@ uint64_t device_peak_reserved(void *)
 
 template <bool with_register>
 constexpr allocator host_allocator = {
-	host_open<with_register>, host_close, block_alloc, block_free, nullptr, error_text,
+	host_open<with_register>, host_close, block_alloc,  block_free,
+	host_peak_reserved,	  error_text, host_address,
 };
 
 template <bool expandable>
 constexpr allocator device_allocator = {
 	device_open<expandable>, device_close, device_alloc, block_free,
-	device_peak_reserved,	 error_text,
+	device_peak_reserved,	 error_text,   nullptr,
 };
 
 } // namespace

@@ -17,14 +17,14 @@ enum {
 };
 
 static int passes_run(struct bench *bench, const struct trace *trace, const struct peer *peer,
-		      struct row **rows)
+		      int warm_passes, struct row **rows)
 {
 	struct player player;
 	int err = player_open(&player, trace, &bench->gpu, peer->allocator);
 
 	if (err)
 		return err;
-	for (int pass = 0; !err && pass <= bench_quick_samples(bench); pass++) {
+	for (int pass = 0; !err && pass <= warm_passes; pass++) {
 		err = player_run(&player, trace->count);
 		if (!err) {
 			row_add(rows[pass ? WARM : FIRST], seconds_of(player.elapsed_ns));
@@ -32,10 +32,22 @@ static int passes_run(struct bench *bench, const struct trace *trace, const stru
 		}
 	}
 	/* Over all passes, so that creeping growth shows. */
-	row_add(rows[PEAK],
-		(double)peer->allocator->peak_reserved(player.state) / (double)trace->peak_bytes);
+	if (warm_passes)
+		row_add(rows[PEAK], (double)peer->allocator->peak_reserved(player.state) /
+					    (double)trace->peak_bytes);
 	player_close(&player);
 	return err;
+}
+
+/* Every round gives a first pass, and the last one goes on to the warm passes. */
+static int rounds_run(struct bench *bench, const struct trace *trace, const struct peer *peer,
+		      struct row **rows)
+{
+	int err = 0;
+
+	for (int round = 1; !err && round < bench->repeat; round++)
+		err = passes_run(bench, trace, peer, 0, rows);
+	return err ? err : passes_run(bench, trace, peer, bench_quick_samples(bench), rows);
 }
 
 static void metrics_add(struct bench *bench, size_t index, struct metric **metrics)
@@ -75,13 +87,15 @@ void bench_trace(struct bench *bench)
 				     bench->trace_count * ARRAY_SIZE(ids));
 			for (int m = 0; m < METRICS; m++)
 				rows[m] = bench_row(bench, metrics[m], ids[i]);
-			if (peer->missing || !passes_run(bench, &bench->traces[index], peer, rows))
+			if (peer->missing || !rounds_run(bench, &bench->traces[index], peer, rows))
 				continue;
 			for (int m = 0; m < METRICS; m++)
 				bench_fail(bench, rows[m]);
 		}
 		metric_target(metrics[PEAK], "reserved over live",
 			      row_summary(&metrics[PEAK]->rows[0]).median, AT_MOST, 1.05);
+		metric_target(metrics[FIRST], "the time relative to cudaMallocAsync",
+			      1 / metric_lead(metrics[FIRST], 1), AT_MOST, 1.5);
 		metric_target(metrics[WARM], "the lead over cudaMallocAsync",
 			      metric_lead(metrics[WARM], 1), AT_LEAST, 1);
 	}

@@ -65,6 +65,7 @@ const struct allocator allocator_host = {
 	.close = pool_close,
 	.alloc = plain_alloc,
 	.free = plain_free,
+	.peak_reserved = pool_peak_reserved,
 	.error = pinned_last_error,
 };
 
@@ -73,6 +74,7 @@ const struct allocator allocator_host_async = {
 	.close = pool_close,
 	.alloc = async_alloc,
 	.free = async_free,
+	.peak_reserved = pool_peak_reserved,
 	.error = pinned_last_error,
 };
 

@@ -18,11 +18,14 @@ struct allocator {
 	int (*alloc)(void *state, size_t size, struct CUstream_st *stream, void **block);
 	int (*free)(void *state, void *block, struct CUstream_st *stream);
 
-	/* The most memory held since open(). Device allocators only. */
+	/* The most memory held since open(). NULL for an allocator that keeps none back. */
 	uint64_t (*peak_reserved)(void *state);
 
 	/* The calling thread's last failure. */
 	const char *(*error)(void);
+
+	/* Where a host block's bytes are. NULL if the block is that address. */
+	void *(*address)(void *block);
 };
 
 /* Their state is the struct pinned_pool. The first ignores streams. */

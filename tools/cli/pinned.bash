@@ -42,7 +42,7 @@ _pinned() {
 	--svg:* | --trace:*) _pinned_files "$word" ;;
 	*:*:-*) _pinned_words "$options --json --help" "$word" ;;
 	*::*) _pinned_words 'doctor bench replay load status reserve' "$word" ;;
-	*:bench:*) _pinned_words 'cold host device scale copy trace' "$word" ;;
+	*:bench:*) _pinned_words 'cold host device scale copy trace grow live ranks' "$word" ;;
 	*:replay:* | *:load:*) _pinned_files "$word" ;;
 	esac
 }

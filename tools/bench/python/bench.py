@@ -12,6 +12,9 @@ from pathlib import Path
 # In running order: training and big_tensor need allocators that nothing has used yet.
 TITLES = {
     "training": "GPT-2 124M, batches of 4, lengths 64 to 1024",
+    "growing": "Four device tensors that each grow by 1.5 MB, 300 steps",
+    "concatenation": "A device tensor that torch.cat grows by 16 MiB, 150 steps",
+    "generation": "Llama, 8 layers, batches of 32: 256 tokens after 256, with a growing KV cache",
     "big_tensor": "A pinned tensor of 4.1 GiB",
     "load_file": "A cached 4 GiB safetensors file to the GPU",
     "loader": "DataLoader to the GPU, 8 workers, 256x3x224x224 floats from memory",
@@ -20,7 +23,7 @@ TITLES = {
 VARIANTS = {
     "stock": list(TITLES),
     "host": ["big_tensor", "load_file", "loader", "jpeg"],
-    "device": ["training", "load_file"],
+    "device": ["training", "growing", "concatenation", "generation", "load_file"],
 }
 
 Results = dict[str, dict[str, dict[str, float]]]

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: MIT
 """Runs workloads on one variant and prints their figures as JSON. Started by bench.py."""
 
+import gc
+import importlib
 import io
 import json
 import os
@@ -19,12 +21,13 @@ import safetensors.torch
 import torch
 from gpt2 import GPT2
 from PIL import Image
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import data
 
 Figures = dict[str, float]
 Sample = tuple[torch.Tensor, int]
 
-GIB = 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
 WORKERS = 8
 BATCH = 256
 PRIMED_BATCHES = 2 * WORKERS
@@ -156,8 +159,96 @@ def training(_ours: bool, _folder: Path) -> Figures:
     }
 
 
+def from_empty_cache(job: Callable[[], object], rounds: int) -> tuple[float, Figures]:
+    """Returns the job's median time in seconds, and the memory that its last round took."""
+    times = []
+    for _ in range(rounds):
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        start = now()
+        job()
+        times.append(now() - start)
+    reserved, live = torch.cuda.max_memory_reserved(), torch.cuda.max_memory_allocated()
+    return statistics.median(times), {"peak reserved / peak live": reserved / live}
+
+
+def filled(size: int, value: int) -> torch.Tensor:
+    return torch.full((size // 4,), value, dtype=torch.int32, device="cuda")
+
+
+def growing(_ours: bool, _folder: Path) -> Figures:
+    def job(steps: int = 300) -> None:
+        tensors = {}
+        for step in range(1, steps + 1):
+            for index in range(4):
+                tensors[index] = filled(step * 1_500_000, index)
+        if any(int(end) != index for index, tensor in tensors.items() for end in tensor.aminmax()):
+            sys.exit("a growing tensor was corrupted")
+
+    job(2)  # loads the kernels
+    seconds, memory = from_empty_cache(job, 3)
+    return {"seconds": seconds, **memory}
+
+
+def concatenation(_ours: bool, _folder: Path) -> Figures:
+    def job(steps: int = 150) -> None:
+        tensor = filled(16 * MIB, 0)
+        for step in range(1, steps + 1):
+            tensor = torch.cat([tensor, filled(16 * MIB, step)])
+        ends = tensor.view(steps + 1, -1).aminmax(dim=1)
+        if any(end.tolist() != list(range(steps + 1)) for end in ends):
+            sys.exit("a concatenated tensor was corrupted")
+
+    job(2)  # loads the kernels
+    seconds, memory = from_empty_cache(job, 3)
+    return {"ms a step": seconds / 150 * 1000, **memory}
+
+
+def generation(_ours: bool, _folder: Path) -> Figures:
+    transformers = importlib.import_module("transformers")  # takes seconds, so only when needed
+    config = transformers.LlamaConfig(
+        hidden_size=2048, intermediate_size=5632, num_hidden_layers=8, num_attention_heads=16
+    )
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        prompt = torch.randint(3, config.vocab_size, (32, 256))
+
+    def job(tokens: int = 256) -> float:
+        start = now()
+        # cuDNN's attention makes a new plan for every length, which would hide the allocator.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+            model.generate(
+                prompt,
+                attention_mask=torch.ones_like(prompt),
+                min_new_tokens=tokens,
+                max_new_tokens=tokens,
+                do_sample=False,
+                pad_token_id=0,
+            )
+        return (now() - start) / tokens * 1000
+
+    job(4)  # loads the kernels
+    seconds, memory = from_empty_cache(job, 1)
+    return {
+        "ms a token, first call": seconds / 256 * 1000,
+        "ms a token, later calls": statistics.median(job() for _ in range(3)),
+        **memory,
+    }
+
+
 WORKLOADS: dict[str, Callable[[bool, Path], Figures]] = {
-    function.__name__: function for function in (training, big_tensor, load_file, loader, jpeg)
+    function.__name__: function
+    for function in (
+        training,
+        growing,
+        concatenation,
+        generation,
+        big_tensor,
+        load_file,
+        loader,
+        jpeg,
+    )
 }
 
 
@@ -167,6 +258,8 @@ def main(variant: str, folder: str, *names: str) -> None:
     results = {}
     for name in names:
         results[name] = WORKLOADS[name](variant != "stock", Path(folder))
+        gc.collect()
+        torch.cuda.empty_cache()  # stock PyTorch may have filled the GPU
         print(f"{variant} {name}: {results[name]}", file=sys.stderr)
     print(json.dumps(results))
 
