@@ -22,6 +22,7 @@ struct churn {
 	void **blocks;
 	size_t count;
 	uint64_t random;
+	bool is_rival;
 };
 
 static void flat_target(struct metric *metric)
@@ -73,10 +74,11 @@ static int block_replace(struct churn *churn, size_t index)
 	return 0;
 }
 
-/* A peer that is very slow among so many blocks is given up on, and its row says so. */
-static bool patience_ends(uint64_t start, size_t done, struct row *row)
+/* A rival that is very slow among so many blocks is given up on, and its row says so. */
+static bool patience_ends(const struct churn *churn, uint64_t start, size_t done, struct row *row)
 {
-	if (done % 1024 || clock_ns() - start < NS_PER_MS * 1000 * PATIENCE_SECONDS)
+	if (done % 1024 || !churn->is_rival ||
+	    clock_ns() - start < NS_PER_MS * 1000 * PATIENCE_SECONDS)
 		return false;
 	snprintf(row->missing, sizeof(row->missing), "%zu calls took more than %d seconds", done,
 		 PATIENCE_SECONDS);
@@ -89,11 +91,12 @@ static int churn_run(struct churn *churn, struct row *row, int samples)
 	uint64_t start = clock_ns();
 	int err = 0;
 
-	for (size_t i = 0; !err && i < churn->count && !patience_ends(start, i, row); i++)
+	for (size_t i = 0; !err && i < churn->count && !patience_ends(churn, start, i, row); i++)
 		err = block_replace(churn, i);
 	for (int round = 0; !err && !row->missing[0] && round <= samples; round++) {
 		start = clock_ns();
-		for (size_t i = 0; !err && i < CHURN_PAIRS && !patience_ends(start, i, row); i++)
+		for (size_t i = 0; !err && i < CHURN_PAIRS && !patience_ends(churn, start, i, row);
+		     i++)
 			err = block_replace(churn, random_below(&churn->random, churn->count));
 		if (round)
 			row_add(row, seconds_of(clock_ns() - start) / CHURN_PAIRS);
@@ -110,6 +113,7 @@ static int churn_measure(struct bench *bench, enum peer_id id, size_t count, str
 	struct churn churn = { .peer = &bench->peers.list[id], .count = count };
 	int err;
 
+	churn.is_rival = id != OURS_HOST && id != OURS_DEVICE;
 	churn.blocks = calloc(count, sizeof(*churn.blocks));
 	if (!churn.blocks)
 		return error_set(ENOMEM, "out of memory");
