@@ -10,6 +10,7 @@ import time
 
 import numpy as np
 import torch
+from pinned.torch import _slots
 from torch.utils import data
 
 Point = collections.namedtuple("Point", "x y")
@@ -102,6 +103,10 @@ def collate_stack(samples):
     return torch.stack([x for x, _ in samples]), torch.tensor([y for _, y in samples])
 
 
+def collate_arrays(samples):
+    return np.stack([x.numpy() for x, _ in samples])
+
+
 def collate_first_row_too(samples):
     images, _ = data.default_collate(samples)
     return torch.from_numpy(images.numpy()[0]), images
@@ -144,6 +149,15 @@ class CollateWithMemory:
         sums = [old.add_(1).sum() for old in self.earlier]
         self.earlier.append(images)
         return images, sums
+
+
+def slots():
+    """All the slots of this process."""
+    return list(_slots._slots.values())
+
+
+def in_slot(tensor):
+    return any(0 <= tensor.data_ptr() - slot.ptr < slot.size for slot in slots())
 
 
 def assert_same(ours, theirs):

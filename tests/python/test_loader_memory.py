@@ -10,16 +10,12 @@ import sys
 import threading
 import time
 
-import fake
-import numpy as np
-import pinned
 import pytest
 import samples
 import torch
 from pinned.torch import DataLoader
-from pinned.torch._slots import SlotStore
-from samples import Mapped
-from support import MiB, environment, isolated, open_descriptors, python, with_fake_driver
+from samples import Mapped, in_slot
+from support import MiB, environment, isolated, open_descriptors, python
 from torch.utils import data
 
 IMAGES = Mapped(samples.image, 400)
@@ -28,10 +24,6 @@ IMAGES = Mapped(samples.image, 400)
 def is_intact(images, first):
     expected = torch.arange(first, first + len(images)).view(-1, *[1] * (images.dim() - 1))
     return bool((images == expected).all())
-
-
-def in_slot(loader, tensor):
-    return any(0 <= tensor.data_ptr() - s.ptr < s.size for s in loader._store.slots.values())
 
 
 def collate_checked(collate):
@@ -52,9 +44,9 @@ def test_workers_collate_straight_into_what_the_user_gets(collate):
     loader = DataLoader(IMAGES, 8, num_workers=2, collate_fn=collate_checked(collate))
     for index, (images, mapping) in enumerate(loader):
         assert is_intact(images, 8 * index)
-        assert in_slot(loader, images)
+        assert in_slot(images)
         assert "pinned" in mapping
-    assert len(loader._store.slots) <= 8
+    assert len(loader._pinned_store.made) <= 8
 
 
 @pytest.mark.parametrize(
@@ -63,7 +55,7 @@ def test_workers_collate_straight_into_what_the_user_gets(collate):
 def test_keeping_every_batch(keep):
     loader = DataLoader(IMAGES, 4, num_workers=2, pin_memory=True)
     kept = [[keep(images) for images, _ in loader] for _ in range(2)]
-    assert len(loader._store.slots) <= 20
+    assert len(loader._pinned_store.made) <= 20
     del loader
     gc.collect()
     for epoch in kept:
@@ -72,7 +64,7 @@ def test_keeping_every_batch(keep):
 
 def test_keeping_labels_holds_no_slot():
     loader = DataLoader(IMAGES, 4, num_workers=2)
-    kept = [(labels, in_slot(loader, images)) for images, labels in loader]
+    kept = [(labels, in_slot(images)) for images, labels in loader]
     assert torch.cat([labels for labels, _ in kept]).tolist() == list(range(400))
     assert all(direct for _, direct in kept)
 
@@ -85,7 +77,7 @@ def test_early_exits_reuse_the_slots(persistent):
         for index, (images, _) in zip(range(3), loader, strict=False):
             assert is_intact(images, 4 * index)
     assert is_intact(kept, 0)
-    assert len(loader._store.slots) <= 10
+    assert len(loader._pinned_store.made) <= 10
 
 
 def test_two_iterators_at_once():
@@ -104,7 +96,7 @@ def test_growing_batches_retire_small_slots():
     loader = DataLoader(dataset, num_workers=1)
     for index, batch in enumerate(loader):
         assert is_intact(batch, index)
-    assert len(loader._store.slots) <= 10
+    assert len(loader._pinned_store.made) <= 10
 
 
 def test_failing_collate_fn_gives_its_slots_back():
@@ -117,7 +109,7 @@ def test_failing_collate_fn_gives_its_slots_back():
     for _ in range(50):
         with pytest.raises(ValueError, match="after stacking"):
             next(batches)
-    assert len(loader._store.slots) <= 4
+    assert len(loader._pinned_store.made) <= 4
 
 
 @isolated
@@ -173,10 +165,19 @@ def test_dead_worker_is_an_error_and_harms_no_batch():
     assert all(is_intact(images, 2 * index) for index, images in enumerate(kept))
 
 
-@isolated(PINNED_CONF="host_max:8M")
-def test_cap_is_a_memory_error():
-    with pytest.raises(MemoryError, match="host_max"):
-        list(DataLoader(IMAGES, 40, num_workers=1))
+@pytest.mark.parametrize("setting", ["host_max:8M", "backend:driver", "no such setting"])
+def test_batches_arrive_when_no_slot_can_be_had(setting):
+    code = "import test_loader_memory as tests; tests.load_without_slots()"
+    python("-c", code, env=environment(PINNED_CONF=setting))
+
+
+def load_without_slots():
+    with pytest.warns(UserWarning, match="slower way: .*(host_max|driver|no)") as warned:
+        for collate in (None, samples.collate_stack, samples.collate_arrays):
+            options = {"batch_size": 40, "sampler": range(80), "collate_fn": collate}
+            ours = list(DataLoader(IMAGES, num_workers=1, **options))
+            samples.assert_same(ours, list(data.DataLoader(IMAGES, **options)))
+    assert len(warned) == 1
 
 
 MID_EPOCH = """
@@ -199,25 +200,3 @@ def test_workers_end_with_a_killed_parent():
         assert len(parent.stdout.readline().split()) == 2
         os.kill(parent.pid, signal.SIGKILL)
         parent.communicate(timeout=30)  # the workers hold the pipe open
-
-
-@with_fake_driver
-def test_slot_waits_for_its_copies():
-    torch.cuda.is_available = lambda: False  # PyTorch itself cannot run on the fake driver
-    stream, pool = fake.Stream(), pinned.default_pool()
-    loader = DataLoader(IMAGES, 4, num_workers=2)
-    loader._store = SlotStore(pool)
-    size, uploads = 4 * samples.image(0)[0].nbytes, {}
-    stream.hold()
-    for index, (images, _) in enumerate(loader):
-        if in_slot(loader, images):
-            uploads[index] = pinned.default_pool(0).alloc(size)
-            stream.upload(uploads[index].ptr, images.data_ptr(), size)
-            pinned._lib.record_work(pool._handle, images.data_ptr(), stream.ptr)
-    assert 8 <= len(uploads) <= len(loader._store.slots) <= 20
-    stream.release()
-    result = pinned.empty((4, size // 16), np.float32)
-    for index, block in uploads.items():
-        stream.download(result.ctypes.data, block.ptr, size)
-        assert is_intact(torch.from_numpy(result), 4 * index)
-    assert all(in_slot(loader, images) for images, _ in loader)

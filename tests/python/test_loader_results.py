@@ -78,7 +78,7 @@ def test_collate_fn_may_keep_and_change_its_results():
     for (images, sums), (wanted_images, wanted_sums) in zip(loader, expected, strict=True):
         assert_same(images, wanted_images)
         torch.testing.assert_close(sums, wanted_sums)
-        assert len(loader._store.slots) <= 8
+        assert len(loader._pinned_store.made) <= 8
 
 
 def test_same_arguments_and_attributes():

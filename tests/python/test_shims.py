@@ -93,7 +93,7 @@ def test_loader_waits_for_the_copies_that_pytorch_reports(pin_memory):
         for images, labels in batches:
             assert images.is_pinned() and labels.is_pinned()
             copies.append((images[1].cuda(non_blocking=True), labels.cuda(non_blocking=True)))
-    assert len(loader._store.slots) <= 20
+    assert len(loader._pinned_store.made) <= 20
     release()
     for index, (image, labels) in enumerate(copies):
         assert holds(image, 4 * index + 1)
@@ -102,7 +102,8 @@ def test_loader_waits_for_the_copies_that_pytorch_reports(pin_memory):
 
 @installed(device=False)
 def test_graph_keeps_pinned_memory_and_batches():
-    loader = pinned.torch.DataLoader(samples.Mapped(samples.image, 80), 4, num_workers=1)
+    dataset = samples.Mapped(samples.image, 80)
+    loader = pinned.torch.DataLoader(dataset, 4, num_workers=1, pin_memory=True)
     batches, graph = iter(loader), torch.cuda.CUDAGraph()
     images, before = next(batches)[0], on_host(MiB, 1)
     with torch.cuda.graph(graph):

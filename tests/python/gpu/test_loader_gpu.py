@@ -36,7 +36,7 @@ def test_delayed_copies_get_their_own_batch(pin_memory):
             assert (batch.flatten(1) == labels[2 * index + 1][:, None]).all()
         for index, batch in enumerate(views):
             assert (batch.flatten(1) == labels[2 * index][1:, None]).all()
-    assert len(loader._store.slots) <= 20
+    assert len(loader._pinned_store.made) <= 20
 
 
 @isolated

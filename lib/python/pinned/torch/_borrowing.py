@@ -2,7 +2,6 @@
 """A worker's side of the slots: it borrows them and carves each batch's tensors out of them."""
 
 import collections
-import errno
 import math
 import os
 import socket
@@ -21,6 +20,10 @@ _PARENT_CHECK_SECONDS = 5
 _BATCHES_REMEMBERED = 8
 # A collate function that keeps its results gets ordinary memory once it holds this many slots.
 _KEPT_LIMIT = 2
+
+
+class NoSlotError(Exception):
+    """No slot can be had, so the batch has to travel as PyTorch would send it."""
 
 
 def aligned(size: int) -> int:
@@ -77,16 +80,28 @@ class Borrower:
         self._loans: list[Loan] = []  # of the batch being made
         self._withheld: list[Loan] = []  # taken out of it, but still being copied from
         self._aside: list[Loan] = []  # to be given back once no tensor here uses them
+        self._unmapped: list[int] = []  # granted, but could not be mapped
         # What `empty` has made for this batch, by address, with its size.
         self.stacks: dict[int, tuple[Loan, int]] = {}
+        self.refusal: str | None = None  # why this batch can have no further slot
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor | None:
+        """A tensor in a slot, if one can be had."""
         if sum(loan.has_tensors() for loan in self._aside) >= _KEPT_LIMIT:
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return None
         size = math.prod(shape) * dtype.itemsize
-        loan, address = self.carve(size)
+        try:
+            loan, address = self.carve(size)
+        except NoSlotError:
+            return None
         self.stacks[address] = loan, size
         return tensor_on(loan.storage(address, size), dtype, 0, shape)
+
+    def owns(self, tensor: torch.Tensor) -> bool:
+        if not torch._C._has_storage(tensor) or tensor.untyped_storage().resizable():
+            return False
+        address = tensor.untyped_storage().data_ptr()
+        return any(0 <= address - region.ptr < region.size for region in self._regions.values())
 
     def carve(self, size: int, then: int = 0) -> tuple[Loan, int]:
         """Room for `size` bytes. A new slot also has room for the `then` bytes that follow."""
@@ -113,22 +128,33 @@ class Borrower:
             self._recent.append(sum(loan.used for loan in self._loans))
         self._aside += self._withheld + [loan for loan in self._loans if loan.slot not in sent]
         self._loans, self._withheld = [], []
-        self.stacks = {}
+        self.stacks, self.refusal = {}, None
 
     def _borrow(self, size: int) -> Loan:
-        unused = [loan for loan in self._aside if not loan.has_tensors()]
-        self._aside = [loan for loan in self._aside if loan not in unused]
-        _channel.send(self._end, _channel.Request(size, [loan.slot for loan in unused]))
+        if self.refusal is None:
+            try:
+                return self._request(size)
+            except (NoSlotError, EOFError, MemoryError, OSError) as error:
+                self.refusal = str(error)
+        raise NoSlotError
+
+    def _request(self, size: int) -> Loan:
+        idle = [loan for loan in self._aside if not loan.has_tensors()]
+        self._aside = [loan for loan in self._aside if loan not in idle]
+        unused, self._unmapped = self._unmapped + [loan.slot for loan in idle], []
+        _channel.send(self._end, _channel.Request(size, set(self._regions), unused))
         grant, fd = self._reply()
         for slot in grant.retired:
             self._regions.pop(slot, None)
-        if fd is not None:
+        if grant.slot not in self._regions:
+            self._unmapped = [grant.slot]
+            if fd is None:
+                raise NoSlotError("a worker has run out of descriptors; see ulimit -n")
             try:
                 self._regions[grant.slot] = SharedRegion.from_fd(fd)
             finally:
                 os.close(fd)
-        if grant.slot not in self._regions:
-            raise OSError(errno.EMFILE, "a worker could not map a batch's memory; see ulimit -n")
+            self._unmapped = []
         return Loan(grant.slot, self._regions[grant.slot])
 
     def _reply(self) -> tuple[_channel.Grant, int | None]:
@@ -139,7 +165,7 @@ class Borrower:
                 if os.getppid() != self._parent:
                     raise EOFError("the DataLoader's process has ended") from None
                 continue
-            if isinstance(reply, Exception):
-                raise reply
+            if isinstance(reply, _channel.Refusal):
+                raise NoSlotError(reply.reason)
             assert isinstance(reply, _channel.Grant)
             return reply, fd

@@ -11,19 +11,24 @@ _MESSAGE_BYTES = 64 << 10
 
 class Request(NamedTuple):
     size: int
+    mapped: set[int]  # slots that the worker has mapped
     unused: list[int]  # slots that the worker was granted and gives back
 
 
 class Grant(NamedTuple):
-    slot: int  # comes with its descriptor, the first time that this worker sees it
+    slot: int  # comes with its descriptor, unless the worker has it mapped
     retired: list[int]  # slots that the worker should unmap
+
+
+class Refusal(NamedTuple):
+    reason: str
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
-def send(end: socket.socket, message: Request | Grant | Exception, fd: int | None = None) -> None:
+def send(end: socket.socket, message: Request | Grant | Refusal, fd: int | None = None) -> None:
     data = pickle.dumps(message)
     if fd is None:
         end.send(data, socket.MSG_NOSIGNAL)

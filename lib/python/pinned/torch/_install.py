@@ -2,6 +2,7 @@
 """Switches PyTorch's allocators over."""
 
 import ctypes
+import functools
 import threading
 import warnings
 
@@ -34,12 +35,17 @@ def _shim_load(name: str) -> ctypes.PyDLL:
     return shim
 
 
-def install(*, device: bool = False) -> None:
+def install(*, device: bool = False, loader: bool = False) -> None:
     """Makes libpinned PyTorch's pinned allocator, and with `device` its CUDA allocator too.
 
     The first use on a machine compiles a small C++ shim. Repeating the call does nothing, and
     there is no way back. `device=True` must come before PyTorch initialises CUDA.
+    With `loader`, every DataLoader in the process behaves as `pinned.torch.DataLoader` does.
     """
+    if loader:
+        from ._loader import every_loader_take_over  # not at the top, since it imports this file
+
+        every_loader_take_over()
     if torch.version.cuda is None:
         warnings.warn(
             f"PyTorch {torch.__version__} is not built for CUDA: it has no allocator to replace",
@@ -60,3 +66,13 @@ def install(*, device: bool = False) -> None:
             shim.pinned_torch_watch_pool.argtypes = ctypes.c_void_p, ctypes.c_bool
             host_pools_watch(shim.pinned_torch_watch_pool)
             _installed.add("host")
+
+
+@functools.cache
+def host_installed() -> bool:
+    """Whether PyTorch reports its copies to us. Tries once, warns once and never raises."""
+    try:
+        install()
+    except (RuntimeError, OSError) as error:
+        warnings.warn(str(error), stacklevel=2)
+    return "host" in _installed

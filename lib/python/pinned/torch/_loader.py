@@ -1,81 +1,114 @@
 # SPDX-License-Identifier: MIT
-"""PyTorch's DataLoader, with batches that travel in shared pinned memory.
+"""Makes PyTorch's DataLoader deliver its batches in shared, pinned memory.
 
-Sampling, seeding, ordering and the workers' lives stay PyTorch's business. Only the collate
-function is replaced: in a worker it writes the batch to a slot (`_packing`), and what it returns
-turns back into the batch as this process unpickles it (`_unpacking`). `_slots` owns the memory.
+Sampling, seeding, ordering and the workers' lives stay PyTorch's business, and the loader object
+is never copied or changed. Only its iterator's collate function is replaced: in a worker it writes
+the batch to a slot (`_packing`), and what it returns turns back into the batch as this process
+unpickles it (`_unpacking`). `_slots` owns the memory, and `_lending` hands it to the workers.
 """
 
-import copy
 import functools
-import os
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch.utils.data import dataloader
 
-from .._pool import default_pool, unregistered_pool
-from . import _stacking
-from ._install import install
+from ._lending import SlotServer, warn_once
 from ._packing import Packer
-from ._slots import SlotServer, SlotStore
+from ._slots import SlotStore
+from ._stacking import PinningCollate
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
 
+_every_loader = False
 
-class _WorkerIterator(dataloader._MultiProcessingDataLoaderIter):
-    def __init__(self, loader: "DataLoader[Any]", store: SlotStore, pin: bool) -> None:
-        in_flight = loader.num_workers * (loader.prefetch_factor or 0)
-        self._server = SlotServer(store, loader.num_workers, in_flight, pin)
-        packing = copy.copy(loader)
-        packing.collate_fn = Packer(loader.collate_fn, self._server.token, self._server.worker_ends)
-        super().__init__(packing)
-        self._server.start()
 
-    def _shutdown_workers(self) -> None:
-        try:
-            if hasattr(self, "_workers"):
-                super()._shutdown_workers()
-        finally:
-            if hasattr(self, "_server"):
-                self._server.stop(getattr(self, "_workers", []))
+class _OurTimeout(float):
+    """Marks a loader as ours, in a way that survives being rebuilt.
+
+    Frameworks such as accelerate replace a loader with a stock one that has the same arguments.
+    Of those, `timeout` is the one that programs least often inspect or save.
+    """
+
+    def __new__(cls, seconds: float) -> Self:
+        _iterators_hook()  # here, so that it also happens where a loader is unpickled
+        return super().__new__(cls, seconds)
 
 
 class DataLoader(dataloader.DataLoader[_Sample_co]):
-    """`torch.utils.data.DataLoader`, whose workers collate straight into pinned memory.
+    """`torch.utils.data.DataLoader`, whose workers collate straight into shared memory.
 
-    With workers and a GPU, batches are pinned whatever `pin_memory` says, and iterating calls
-    `install()`, since PyTorch reports copies only to its pinned allocator.
+    Once the process uses a GPU, batches from workers are pinned whatever `pin_memory` says, and
+    iterating calls `install()`, since PyTorch reports copies only to its pinned allocator.
     """
 
-    _store: SlotStore | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_store": None}
-
-    def _get_iterator(self) -> dataloader._BaseDataLoaderIter:
-        pin = (self.num_workers > 0 or self.pin_memory) and _gpu_usable()
-        if pin:
-            install()
-        if self.num_workers > 0:
-            self.check_worker_number_rationality()
-            # Inherited slots are still the parent's to fill.
-            if self._store is None or self._store.pid != os.getpid():
-                self._store = SlotStore(default_pool() if pin else unregistered_pool())
-            return _WorkerIterator(self, self._store, pin)
-        if pin and self.collate_fn is dataloader.default_collate:
-            direct = copy.copy(self)
-            direct.collate_fn = functools.partial(_stacking.collate_into, _pinned_empty)
-            return dataloader._SingleProcessDataLoaderIter(direct)
-        return super()._get_iterator()
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, _OurTimeout(value) if name == "timeout" else value)
 
 
-def _gpu_usable() -> bool:
-    """A process forked after CUDA was started cannot use it, but can still load data."""
-    return bool(
-        torch.version.cuda and not torch.cuda._is_in_bad_fork() and torch.cuda.is_available()
+def every_loader_take_over() -> None:
+    """From now on, every DataLoader's new iterators behave as those of our own class do."""
+    global _every_loader
+    _iterators_hook()
+    _every_loader = True
+
+
+@functools.cache
+def _iterators_hook() -> None:
+    """Hooks the iterators' base class, which even loaders with iterators of their own use."""
+    try:
+        base: Any = dataloader._BaseDataLoaderIter
+        stock_init, stock_reset = base.__init__, base._reset
+    except AttributeError as error:
+        _stock_warn(error)
+        return
+
+    @functools.wraps(stock_init)
+    def before_workers_start(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        stock_init(self, loader, *args, **kwargs)
+        if _every_loader or isinstance(getattr(loader, "timeout", None), _OurTimeout):
+            try:
+                _collate_replace(self, loader)
+            except Exception as error:
+                _stock_warn(error)
+
+    @functools.wraps(stock_reset)
+    def after_workers_start(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if server := vars(self).get("_pinned_server"):
+            server.start(getattr(self, "_workers", []))
+        return stock_reset(self, *args, **kwargs)
+
+    base.__init__, base._reset = before_workers_start, after_workers_start
+
+
+def _stock_warn(error: Exception) -> None:
+    warn_once("iterator", f"pinned.torch leaves a DataLoader to PyTorch {torch.__version__}", error)
+
+
+def _collate_replace(iterator: Any, loader: Any) -> None:
+    collate, pin_memory = iterator._collate_fn, iterator._pin_memory
+    if not iterator._num_workers:
+        if pin_memory and torch.version.cuda and collate is dataloader.default_collate:
+            iterator._collate_fn = PinningCollate()
+    elif _forwards_batches(iterator) and not isinstance(collate, Packer):
+        in_flight = loader.num_workers * loader.prefetch_factor
+        server = SlotServer(_store_of(loader), loader.num_workers, in_flight, pin_memory)
+        server.stop_with(iterator)
+        iterator._pinned_server = server
+        iterator._collate_fn = Packer(collate, server.token, server.worker_ends)
+
+
+def _forwards_batches(iterator: Any) -> bool:
+    """Whether its workers are known to send on what the collate function returns, unread."""
+    return isinstance(iterator, dataloader._MultiProcessingDataLoaderIter) or any(
+        kind.__name__ == "_StatefulMultiProcessingDataLoaderIter"  # torchdata's
+        for kind in type(iterator).__mro__
     )
 
 
-def _pinned_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+def _store_of(loader: Any) -> SlotStore:
+    attributes = vars(loader)  # a subclass may forward or refuse unknown attributes
+    store: SlotStore | None = attributes.get("_pinned_store")
+    if store is None:
+        store = attributes["_pinned_store"] = SlotStore()
+    return store

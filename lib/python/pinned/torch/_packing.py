@@ -1,92 +1,67 @@
 # SPDX-License-Identifier: MIT
-"""In a worker: collates a batch and splits it into bytes in slots and a pickle of the rest."""
+"""In a worker: collates a batch and splits it into its tensors' bytes and a pickle of the rest."""
 
 import contextlib
-import dataclasses
+import ctypes
 import io
+import os
+import pickle
 import socket
-import threading
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import numpy as np
 import torch
-from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils import data
 
 from .._gather import gather
-from . import _stacking
-from ._borrowing import Borrower, Loan, aligned, storage_at, tensor_on
-from ._unpacking import Parcel, Place, tensor_rebuild
+from ._borrowing import Borrower, Loan, NoSlotError, aligned
+from ._layout import Layout, Piece, View
+from ._redirecting import Redirection
+from ._stacking import FRUITLESS_BATCHES, is_plain
+from ._unpacking import InSlot, Parcel, Place, tensor_at
 
-# Watching for torch.stack slows every call of PyTorch, so it ends where it has not been paying.
-_FRUITLESS_BATCHES = 4
-
-
-@dataclasses.dataclass
-class _Piece:
-    """The bytes of one storage: at `address` in `loan`, or still in the tensor `source`."""
-
-    size: int
-    address: int = 0
-    loan: Loan | None = None
-    source: torch.Tensor | None = None
+# Up to this much goes through PyTorch's pipe, which is quicker than asking for a slot.
+_INLINE_BYTES = 64 << 10
 
 
-def _dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    return (tensor if tensor.is_contiguous() else torch.empty_like(tensor)).stride()
+def _is_ours_to_send(tensor: torch.Tensor) -> bool:
+    if not is_plain(tensor):
+        return False
+    # PyTorch sends a shared tensor without a copy, and both sides go on seeing its changes.
+    shared = tensor.is_shared()  # type: ignore[no-untyped-call]
+    return not (shared and tensor.nbytes == tensor.untyped_storage().nbytes())
 
 
-class _Splitter:
-    """Pickles a batch with each plain tensor reduced to a reference into `pieces`."""
+class _Splitter(ForkingPickler):
+    """Pickles a batch with each plain tensor reduced to its position in `tensors`."""
 
-    def __init__(self, stacks: dict[int, tuple[Loan, int]]) -> None:
-        self.pieces: list[_Piece] = []
-        self.stack_pieces: dict[int, int] = {}
-        self._stacks = stacks
+    def __init__(self, output: io.BytesIO) -> None:
+        super().__init__(output)
+        self.tensors: list[torch.Tensor] = []
 
-    def split(self, batch: Any) -> bytes:
-        output = io.BytesIO()
-        pickler = ForkingPickler(output)
-        pickler.dispatch_table = {**pickler.dispatch_table, torch.Tensor: self._reduce}
-        pickler.dump(batch)
-        return output.getvalue()
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is torch.Tensor:
+            if _is_ours_to_send(value):
+                self.tensors.append(value)
+                return tensor_at, (len(self.tensors) - 1,)
+        elif issubclass(kind, torch.Tensor) and kind not in self.dispatch_table:
+            return self._subclass_reduce(value)
+        return NotImplemented
 
-    def _reduce(self, tensor: torch.Tensor) -> Any:
-        if not _stacking.is_plain(tensor):
-            return reduce_tensor(tensor)  # type: ignore[no-untyped-call]
-        address = tensor.untyped_storage().data_ptr()
-        if tensor.numel() and address in self._stacks:
-            if address not in self.stack_pieces:
-                # Not the storage's size: one made through NumPy may begin here and be shorter.
-                loan, size = self._stacks[address]
-                self.stack_pieces[address] = len(self.pieces)
-                self.pieces.append(_Piece(size, address, loan))
-            index, offset = self.stack_pieces[address], tensor.storage_offset()
-            strides = tensor.stride()
-        else:
-            # Only the tensor's own elements are sent: its storage may be a whole data set.
-            index, offset, strides = len(self.pieces), 0, _dense_strides(tensor)
-            self.pieces.append(_Piece(tensor.nbytes, source=tensor))
-        return tensor_rebuild, (index, tensor.dtype, offset, tuple(tensor.shape), strides)
-
-
-def _piece_move(piece: _Piece, loan: Loan, address: int) -> None:
-    source = piece.source
-    if source is None:
-        gather(address, [piece.address], piece.size)
-    elif source.is_contiguous():
-        gather(address, [source.data_ptr()], piece.size)
-    else:
-        storage = storage_at(address, piece.size, loan)
-        tensor_on(storage, source.dtype, 0, source.shape, _dense_strides(source)).copy_(source)
-    piece.loan, piece.address, piece.source = loan, address, None
-
-
-def _place(piece: _Piece) -> Place:
-    if piece.loan is None:
-        return Place(None, 0, 0)
-    return Place(piece.loan.slot, piece.address - piece.loan.region.ptr, piece.size)
+    @staticmethod
+    def _subclass_reduce(tensor: torch.Tensor) -> Any:
+        """A subclass pickles as a plain tensor, a type and a state. The first is ours to send."""
+        reduced: Any = tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)  # type: ignore[no-untyped-call]
+        if reduced[0] is torch._tensor._rebuild_from_type_v2:
+            rebuild, kind, arguments, state = reduced[1]
+            if rebuild is torch._utils._rebuild_tensor_v2:
+                plain = rebuild(*arguments)  # type: ignore[no-untyped-call]
+                if _is_ours_to_send(plain):
+                    return reduced[0], (torch.detach, kind, (plain,), state)
+        return reduced
 
 
 class Packer:
@@ -96,58 +71,80 @@ class Packer:
         self._collate = collate
         self._token = token
         self._ends = ends
-        self._borrower: Borrower | None = None
-        self._collating_thread: int | None = None
+        self._main_pid = os.getpid()
+        self._connected = False
         stock = collate is data.default_collate or collate is data.default_convert
-        self._patience = 0 if stock else _FRUITLESS_BATCHES
+        self._patience = 0 if stock else FRUITLESS_BATCHES
 
-    def __call__(self, samples: Any) -> Parcel:
-        borrower = self._borrower or self._connect()
+    def __call__(self, samples: Any) -> Any:
+        if not self._connected:
+            worker = data.get_worker_info()
+            if worker is None or os.getpid() == self._main_pid:
+                return self._collate(samples)  # the workers are threads, and pickle nothing
+            self._connect(worker.id)
         places: list[Place] = []
         try:
-            payload, pieces = self._collate_and_split(borrower, samples)
-            self._pieces_settle(borrower, pieces)
-            places = [_place(piece) for piece in pieces]
-            return Parcel(self._token, payload, places)
+            pieces, views = self._collate_and_split(samples)
+            places = self._pieces_place(pieces)
+            return Parcel(self._token, places, views, self._borrower.refusal)
         finally:
-            borrower.finish({place.slot for place in places if place.slot is not None})
+            self._borrower.finish({place.slot for place in places if isinstance(place, InSlot)})
 
-    def _connect(self) -> Borrower:
-        worker = data.get_worker_info()
-        assert worker is not None
-        self._borrower = Borrower(self._ends.pop(worker.id))
+    def _connect(self, worker: int) -> None:
+        self._borrower = Borrower(self._ends.pop(worker))
         for end in self._ends:
             end.close()
-        _stacking.default_collate_redirect(self._allocator)
-        return self._borrower
+        self._redirection = Redirection(self._borrower)
+        self._connected = True
 
-    def _allocator(self) -> _stacking.Allocate | None:
-        if self._borrower and self._collating_thread == threading.get_ident():
-            return self._borrower.empty
-        return None
+    def _collate_and_split(self, samples: Any) -> tuple[list[Piece], dict[int, View]]:
+        """The last piece is the pickle. A stack's piece is owned by its loan, not by a tensor.
 
-    def _collate_and_split(self, borrower: Borrower, samples: Any) -> tuple[bytes, list[_Piece]]:
-        """The batch dies on return, which shows what the collate function has kept of it."""
-        redirect = _stacking.StackRedirect(borrower.empty)
-        self._collating_thread = threading.get_ident()
-        try:
-            with redirect if self._patience else contextlib.nullcontext():
-                batch = self._collate(samples)
-        finally:
-            self._collating_thread = None
-        splitter = _Splitter(borrower.stacks)
-        payload = splitter.split(batch)
+        The batch dies on return, which shows what the collate function has kept of it.
+        """
+        with self._redirection.collating(watch_stack=self._patience > 0) as watched:
+            batch = self._collate(samples)
+        output = io.BytesIO()
+        splitter = _Splitter(output)
+        splitter.dump(batch)
+        stacks = self._borrower.stacks
+        layout = Layout(splitter.tensors, {at: size for at, (_, size) in stacks.items()})
+        for piece in layout.pieces:
+            if piece.address in stacks:
+                piece.owner = stacks[piece.address][0]
         if self._patience:
-            paid = not splitter.stack_pieces.keys().isdisjoint(redirect.addresses)
-            self._patience = _FRUITLESS_BATCHES if paid else self._patience - 1
-        return payload, splitter.pieces
+            paid = any(piece.address in watched for piece in layout.pieces)
+            self._patience = FRUITLESS_BATCHES if paid else self._patience - 1
+        pickled = np.frombuffer(output.getbuffer(), np.uint8)
+        return [*layout.pieces, Piece(pickled.ctypes.data, pickled.size, pickled)], layout.views
 
-    @staticmethod
-    def _pieces_settle(borrower: Borrower, pieces: list[_Piece]) -> None:
-        """Copies to a slot every piece that is not in one, or that this process can still reach."""
-        withheld = borrower.withhold_used()
-        moving = [p for p in pieces if p.size and (p.loan is None or p.loan in withheld)]
-        remaining = sum(aligned(piece.size) for piece in moving)
-        for piece in moving:
-            remaining -= aligned(piece.size)
-            _piece_move(piece, *borrower.carve(piece.size, remaining))
+    def _pieces_place(self, pieces: list[Piece]) -> list[Place]:
+        """Copies every piece that is not in a slot, or that this process can still reach."""
+        withheld = self._borrower.withhold_used()
+        places: dict[int, Place] = {}
+        inline, moving = 0, []
+        for index, piece in sorted(enumerate(pieces), key=lambda pair: pair[1].size):
+            if isinstance(piece.owner, Loan) and piece.owner not in withheld:
+                places[index] = _in_slot(piece.owner, piece.address, piece.size)
+            elif (inline := inline + piece.size) <= _INLINE_BYTES:
+                places[index] = ctypes.string_at(piece.address, piece.size)
+            else:
+                moving.append(index)
+        remaining = sum(aligned(pieces[index].size) for index in moving)
+        for index in moving:
+            remaining -= aligned(pieces[index].size)
+            places[index] = self._piece_move(pieces[index], remaining)
+        return [places[index] for index in range(len(pieces))]
+
+    def _piece_move(self, piece: Piece, then: int) -> Place:
+        with contextlib.suppress(NoSlotError):
+            loan, address = self._borrower.carve(piece.size, then)
+            gather(address, [piece.address], piece.size)
+            return _in_slot(loan, address, piece.size)
+        shared: torch.UntypedStorage = torch.UntypedStorage._new_shared(piece.size)  # type: ignore[no-untyped-call]
+        gather(shared.data_ptr(), [piece.address], piece.size)
+        return shared
+
+
+def _in_slot(loan: Loan, address: int, size: int) -> InSlot:
+    return InSlot(loan.slot, address - loan.region.ptr, size)

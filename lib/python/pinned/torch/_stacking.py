@@ -1,110 +1,116 @@
 # SPDX-License-Identifier: MIT
-"""Makes collate functions stack their samples in memory of our choosing."""
+"""Stacks samples in memory of our choosing, where that gives what PyTorch would give."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils.data._utils import collate
 
 from .._gather import gather
 
-Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
+# Returns None to leave the choice of memory to PyTorch.
+Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor | None]
 
-_stock_tensor_collate = collate.collate_tensor_fn
+stock_stack = torch.stack
+stock_tensor_collate = collate.collate_tensor_fn
 
-# From this size, our copy saves more than it costs to look at each sample.
+# Looking for large stacks takes time, so it ends after this many batches in a row without one.
+FRUITLESS_BATCHES = 4
+# A stack smaller than this is quicker to copy again later than to place well at once.
+LARGE_STACK_BYTES = 256 << 10
+# From this size of a sample, our copy saves more than it costs to look at each one.
 _GATHER_BYTES = 64 << 10
-# Stacks are not freed before their batch is, so a function that makes many gets only a few.
-_STACKS_PER_BATCH = 32
 
 
 def is_plain(tensor: object) -> bool:
     """Whether this is a CPU tensor that is no more than its bytes, dtype, shape and strides."""
+    return type(tensor) is torch.Tensor and _has_plain_data(tensor)
+
+
+def _has_plain_data(tensor: torch.Tensor) -> bool:
     return (
-        type(tensor) is torch.Tensor
-        and tensor.is_cpu
+        tensor.is_cpu
         and tensor.layout == torch.strided
         and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
-        and not (tensor.is_conj() or tensor.is_neg() or tensor.has_names())
+        and not (tensor.is_conj() or tensor.is_neg())
+        and not (hasattr(tensor, "has_names") and tensor.has_names())  # gone from later PyTorch
     )
 
 
-def _are_alike(samples: Sequence[Any]) -> bool:
-    if not all(is_plain(sample) and sample.is_contiguous() for sample in samples):
+def _only_wraps_results(kind: Any) -> bool:
+    """Whether a subclass of Tensor computes as Tensor does, and only chooses the result's type."""
+    handler = getattr(kind.__torch_function__, "__func__", None)
+    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and (
+        handler is torch.Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+        or getattr(handler, "__qualname__", "") == "TVTensor.__torch_function__"
+    )
+
+
+def _are_alike(samples: Sequence[torch.Tensor]) -> bool:
+    if not all(_has_plain_data(sample) and sample.is_contiguous() for sample in samples):
         return False
     return len({(sample.dtype, sample.shape) for sample in samples}) == 1
 
 
-def _stack(allocate: Allocate, samples: Sequence[torch.Tensor]) -> torch.Tensor:
-    size = samples[0].nbytes
-    out = allocate((len(samples), *samples[0].shape), samples[0].dtype)
-    if size >= _GATHER_BYTES and torch.get_num_threads() == 1 and _are_alike(samples):
-        gather(out.data_ptr(), [sample.data_ptr() for sample in samples], size)
-        return out
-    return torch.stack(tuple(samples), out=out)
-
-
-def _tensor_collate(allocate: Allocate | None, samples: Sequence[Any], **options: Any) -> Any:
+def stack_bytes(samples: Sequence[Any]) -> int:
+    """The size of their stack, going by the first, or 0 unless that is ours to make."""
+    first = samples[0]
+    if type(first) is torch.Tensor:
+        return len(samples) * first.nbytes if _has_plain_data(first) else 0
+    if not (isinstance(first, torch.Tensor) and _only_wraps_results(type(first))):
+        return 0
     with torch._C.DisableTorchFunction():
-        suits = is_plain(samples[0]) and all(type(sample) is torch.Tensor for sample in samples)
-        if allocate and suits and samples[0].numel():
-            return _stack(allocate, samples)
-    return _stock_tensor_collate(samples, **options)
+        return len(samples) * first.nbytes if _has_plain_data(first) else 0
 
 
-def collate_into(allocate: Allocate, samples: Sequence[Any]) -> Any:
-    """`default_collate`, for the main process, whose shared table must stay as it is."""
-    table = dict(collate.default_collate_fn_map)
+def stack_into(allocate: Allocate, samples: Sequence[Any], *, convert: bool) -> Any:
+    """Stacks samples that have `stack_bytes`, or returns None if PyTorch has to.
 
-    def tensor_collate(tensors: Sequence[Any], **options: Any) -> Any:
-        # Outside workers, PyTorch promotes dtypes, tracks gradients and keeps memory formats.
-        if _are_alike(tensors):
-            return _tensor_collate(allocate, tensors, **options)
-        return _stock_tensor_collate(tensors, **options)
+    PyTorch's workers `convert` samples to the first one's dtype and to contiguous order.
+    Elsewhere it promotes dtypes and keeps memory formats, so only like samples are stacked here.
+    """
+    kind = type(samples[0])
+    if any(type(sample) is not kind for sample in samples):
+        return None
+    with torch._C.DisableTorchFunction():
+        first = samples[0]
+        gathers = first.nbytes >= _GATHER_BYTES and torch.get_num_threads() == 1
+        alike = (gathers or not convert) and _are_alike(samples)
+        out = allocate((len(samples), *first.shape), first.dtype) if alike or convert else None
+        if out is None:
+            return None
+        if gathers and alike:
+            gather(out.data_ptr(), [sample.data_ptr() for sample in samples], first.nbytes)
+        else:
+            stock_stack(tuple(samples), out=out)
+    if kind is torch.Tensor:
+        return out
+    return kind.__torch_function__(lambda _: out, (kind,), (samples,), {})
 
-    if table.get(torch.Tensor) is _stock_tensor_collate:
-        table[torch.Tensor] = tensor_collate
-    return collate.collate(samples, collate_fn_map=table)
+
+def _pinned_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
-def default_collate_redirect(current: Callable[[], Allocate | None]) -> None:
-    """In a worker, has `default_collate` use `current()` from now on, whoever calls it."""
+class PinningCollate:
+    """`default_collate` for a loader without workers, which stacks straight in pinned memory."""
 
-    @functools.wraps(_stock_tensor_collate)
-    def tensor_collate(samples: Sequence[Any], **options: Any) -> Any:
-        return _tensor_collate(current(), samples, **options)
+    def __init__(self) -> None:
+        self._patience = FRUITLESS_BATCHES
 
-    if collate.default_collate_fn_map.get(torch.Tensor) is _stock_tensor_collate:
-        collate.default_collate_fn_map[torch.Tensor] = tensor_collate
+    def __call__(self, samples: Any) -> Any:
+        table = collate.default_collate_fn_map
+        if self._patience and table.get(torch.Tensor) is stock_tensor_collate:
+            self._patience -= 1
+            table = {**table, torch.Tensor: self._tensor_collate}  # other threads use the original
+        return collate.collate(samples, collate_fn_map=table)
 
-
-class StackRedirect(TorchFunctionMode):
-    """While active, a plain `torch.stack` of like samples gets its memory from `allocate`."""
-
-    def __init__(self, allocate: Allocate) -> None:
-        self._allocate = allocate
-        self.addresses: list[int] = []
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is torch.stack and self._suits(*args, **kwargs):
-            out = _stack(self._allocate, args[0])
-            self.addresses.append(out.data_ptr())
-            return out
-        return func(*args, **kwargs)
-
-    def _suits(self, samples: Any = (), dim: Any = 0, /, **options: Any) -> bool:
-        return (
-            len(self.addresses) < _STACKS_PER_BATCH
-            and not torch._C._are_functorch_transforms_active()
-            and dim == 0
-            and options in ({}, {"dim": 0})
-            and len(samples) > 0
-            and _are_alike(samples)
-            and samples[0].numel() > 0
-        )
+    def _tensor_collate(self, samples: Sequence[Any], **options: Any) -> Any:
+        # Several threads copy a sample at once, so it must be large to repay being looked at.
+        if stack_bytes(samples) >= max(LARGE_STACK_BYTES, len(samples) * _GATHER_BYTES):
+            out = stack_into(_pinned_empty, samples, convert=False)
+            if out is not None:
+                self._patience = FRUITLESS_BATCHES
+                return out
+        return stock_tensor_collate(samples, **options)

@@ -1,9 +1,10 @@
 # SPDX-License-Identifier: MIT
 """In the main process: turns what a worker sent back into a batch."""
 
+import contextlib
+import contextvars
 import ctypes
 import dataclasses
-import io
 import pickle
 from typing import Any, NamedTuple
 
@@ -11,83 +12,111 @@ import torch
 from torch._utils import ExceptionWrapper
 
 from ._borrowing import storage_at, tensor_on
-from ._slots import server_find
+from ._layout import View
+from ._lending import SlotServer, server_find, warn_once
 
 # Up to this much of a batch, its smallest tensors, is copied out of the slot. Those are the ones
 # that users collect, labels for instance, and each would keep a whole slot from reuse.
 _COPIED_BYTES = 256 << 10
 _COPIED_FRACTION = 1 / 32
 
+_tensors: contextvars.ContextVar[dict[int, torch.Tensor]] = contextvars.ContextVar("tensors")
 
-class Place(NamedTuple):
-    slot: int | None  # None for no bytes
+
+class InSlot(NamedTuple):
+    slot: int
     offset: int
     size: int
+
+
+# Where a piece travels: in a slot, in the message itself, or in PyTorch's own shared memory.
+Place = InSlot | bytes | torch.UntypedStorage
 
 
 @dataclasses.dataclass
 class Parcel:
     token: int
-    payload: bytes
-    places: list[Place]
+    places: list[Place]  # the last holds the batch's pickle
+    views: dict[int, View]
+    refusal: str | None  # why the worker got no slot
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _parcel_open, (self.token, self.payload, self.places)
+        return _parcel_open, (self.token, self.places, self.views, self.refusal)
 
 
-def tensor_rebuild(*_: Any) -> torch.Tensor:
-    """Marks a tensor in a payload; `_Joiner` puts its own function in this one's place."""
-    raise pickle.UnpicklingError("this tensor can be rebuilt only by its DataLoader")
+def tensor_at(position: int) -> torch.Tensor:
+    """What a batch's pickle calls for each of its tensors."""
+    return _tensors.get()[position]
 
 
-class _Joiner(pickle.Unpickler):
-    def __init__(self, payload: bytes, storages: list[torch.UntypedStorage]) -> None:
-        super().__init__(io.BytesIO(payload))
-        self._storages = storages
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        if found is not tensor_rebuild:
-            return found
-        storages = self._storages  # not self: a cycle through the memo would hold the slots
-        return lambda index, *layout: tensor_on(storages[index], *layout)
-
-
-def _smallest(places: list[Place]) -> set[int]:
+def _smallest(places: list[InSlot]) -> set[InSlot]:
     budget = max(_COPIED_BYTES, sum(place.size for place in places) * _COPIED_FRACTION)
     chosen = set()
-    for index in sorted(range(len(places)), key=lambda index: places[index].size):
-        budget -= places[index].size
+    for place in sorted(places, key=lambda place: place.size):
+        budget -= place.size
         if budget < 0:
             break
-        chosen.add(index)
+        chosen.add(place)
     return chosen
 
 
-def _storage_copy(address: int, size: int, pin: bool) -> torch.UntypedStorage:
-    copy = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pin)
-    ctypes.memmove(copy.data_ptr(), address, size)
-    return copy.untyped_storage()
+def _storage_new(size: int, pin: bool) -> torch.UntypedStorage:
+    if pin:
+        # A batch that cannot be pinned is still a batch.
+        with contextlib.suppress(RuntimeError):
+            pinned = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            return pinned.untyped_storage()
+    return torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()
 
 
-def _storages_open(token: int, places: list[Place]) -> list[torch.UntypedStorage]:
-    server = server_find(token)
-    copied = range(len(places)) if server.crowded() else _smallest(places)
-    slots = {place.slot for place in places if place.slot is not None}
-    leases = {slot: server.deliver(slot) for slot in slots}
-    storages = []
-    for index, (slot, offset, size) in enumerate(places):
-        base, lease = (0, None) if slot is None else leases[slot]
-        if index in copied:
-            storages.append(_storage_copy(base + offset, size, server.pin))
-        else:
-            storages.append(storage_at(base + offset, size, lease))
-    return storages
+def _storage_copy(source: int | bytes, size: int, pin: bool) -> torch.UntypedStorage:
+    storage = _storage_new(size, pin)
+    ctypes.memmove(storage.data_ptr(), source, size)
+    return storage
 
 
-def _parcel_open(token: int, payload: bytes, places: list[Place]) -> Any:
+class _Delivery:
+    """Holds the slots of one parcel while it is being opened."""
+
+    def __init__(self, server: SlotServer, places: list[Place]) -> None:
+        in_slots = [place for place in places if isinstance(place, InSlot)]
+        self._copied = set(in_slots) if server.crowded() else _smallest(in_slots)
+        self._slots = {slot: server.deliver(slot) for slot in {place.slot for place in in_slots}}
+        self._pin = server.pins()
+
+    def storage(self, place: Place) -> torch.UntypedStorage:
+        if isinstance(place, bytes):
+            return _storage_copy(place, len(place), self._pin)
+        if not isinstance(place, InSlot):
+            return place
+        slot, lease = self._slots[place.slot]
+        # A slot is not pinned if it was filled before the process began to use a GPU.
+        if place in self._copied or slot.pinned != self._pin:
+            return _storage_copy(slot.ptr + place.offset, place.size, self._pin)
+        return storage_at(slot.ptr + place.offset, place.size, lease)
+
+    def buffer(self, place: Place) -> Any:
+        if isinstance(place, bytes):
+            return place
+        if isinstance(place, InSlot):
+            address = self._slots[place.slot][0].ptr + place.offset
+            return (ctypes.c_char * place.size).from_address(address)
+        return tensor_on(place, torch.uint8).numpy()
+
+
+def _parcel_open(
+    token: int, places: list[Place], views: dict[int, View], refusal: str | None
+) -> Any:
     try:
-        return _Joiner(payload, _storages_open(token, places)).load()
+        delivery = _Delivery(server_find(token), places)
+        if refusal:
+            warn_once("slot", "pinned.torch sends some batches in PyTorch's slower way", refusal)
+        storages = [delivery.storage(place) for place in places[:-1]]
+        before = _tensors.set({at: tensor_on(storages[v.piece], *v[1:]) for at, v in views.items()})
+        try:
+            return pickle.loads(delivery.buffer(places[-1]))
+        finally:
+            _tensors.reset(before)
     except Exception:
         # Raised here, it would end PyTorch's pinning thread and hide the cause.
         return ExceptionWrapper(where="while receiving a batch")  # type: ignore[no-untyped-call]
