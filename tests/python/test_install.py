@@ -1,15 +1,18 @@
 # SPDX-License-Identifier: MIT
-"""Building and loading the shims. What they do is tested on a GPU."""
+"""Building and loading the shims. test_shims.py tests what they do."""
 
+import multiprocessing
+import os
 import shutil
 import subprocess
 import sys
+import threading
 
 import pinned.torch
 import pytest
 import torch
-from pinned.torch import _build
-from support import environment, isolated, python
+from pinned.torch import _build, _install
+from support import RUNTIME, environment, isolated, python
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs PyTorch built for CUDA")
 
@@ -24,7 +27,7 @@ def test_eight_ranks_compile_once_and_later_runs_need_no_compiler(cache):
     compiler = cache / "counting-c++"
     compiler.write_text('#!/bin/sh\necho >>"$0.count"\nexec c++ "$@"\n')
     compiler.chmod(0o755)
-    code = "import pinned.torch; print(flush=True); input(); pinned.torch.install()"
+    code = "import pinned.torch; print(flush=True); input(); pinned.torch.install(strict=True)"
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     env = environment(CXX=str(compiler))
     ranks = [subprocess.Popen([sys.executable, "-c", code], env=env, **options) for _ in range(8)]
@@ -35,7 +38,8 @@ def test_eight_ranks_compile_once_and_later_runs_need_no_compiler(cache):
         rank.stdin.flush()
     assert [rank.wait() for rank in ranks] == [0] * 8
     assert (cache / "counting-c++.count").read_text() == "\n"
-    python("-c", "import pinned.torch; pinned.torch.install()", env=environment(CXX="/missing"))
+    code = "import pinned.torch; pinned.torch.install(strict=True)"
+    python("-c", code, env=environment(CXX="/missing"))
 
 
 @isolated(CUDA_HOME="/missing")
@@ -68,11 +72,88 @@ def test_unwritable_cache(monkeypatch):
         _build.shim_build("host")
 
 
-@pytest.mark.parametrize("version", ["2.1.2", "2.10.0+cu128", "2.110.0"])
-def test_unsupported_version(monkeypatch, version):
+@pytest.mark.parametrize("version", ["1.13.1", "2.7.1+cu128"])
+def test_version_that_is_too_old(monkeypatch, version):
     monkeypatch.setattr(torch, "__version__", version)
-    with pytest.raises(RuntimeError, match="supports PyTorch 2.11, and this is 2.1"):
+    with pytest.raises(
+        RuntimeError, match=f"needs PyTorch 2.8 or later, and this is {version[:3]}"
+    ):
         _build.shim_build("host")
+
+
+@pytest.mark.parametrize("device", [False, True])
+@isolated(**RUNTIME, CXX="/missing")
+def test_job_runs_on_stock_allocators_after_one_warning(device, tmp_path):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path)
+    with pytest.warns(UserWarning, match="keeps its own allocators.*CXX=/missing") as caught:
+        for _ in range(3):
+            pinned.torch.install(device=device)
+    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.raises(RuntimeError, match="CXX=/missing"):
+        pinned.torch.install(device=device, strict=True)
+    tensor = torch.ones(10).pin_memory()
+    assert tensor.cuda(non_blocking=True).tolist() == [1] * 10
+    assert torch.cuda.get_allocator_backend() == "native" and not pinned.stats().allocs
+
+
+def pretend_untested(folder):
+    """Reuses the shims that other tests have compiled, so that only the self-check is new."""
+    for name in ("host", "device"):
+        shutil.copy(_build.shim_build(name), folder)
+    _build._cache_folder = lambda: folder
+    torch.__version__ = "2.99.0"
+
+
+@isolated(**RUNTIME)
+def test_untested_version_is_checked_once(tmp_path):
+    pretend_untested(tmp_path)
+    pinned.torch.install(device=True, strict=True)
+    assert torch.cuda.get_allocator_backend() == "pinned" and not torch.cuda.is_initialized()
+    sys.executable = "/missing"
+    assert _build.shim_build("host").exists() and _build.shim_build("device").exists()
+
+
+@isolated(**RUNTIME)
+def test_shim_that_fails_the_self_check_is_not_used(tmp_path):
+    pretend_untested(tmp_path)
+    (tmp_path / "host.passed").touch()
+    os.environ["FAKE_CUDA_FAIL"] = "cuGraphLaunch:1"
+    with pytest.warns(UserWarning, match="(?s)own CUDA allocator.*self-check.*replay"):
+        pinned.torch.install(device=True)
+    assert torch.cuda.get_allocator_backend() == "native"
+    assert not (tmp_path / "device.passed").exists()
+    assert torch.ones(10).pin_memory().is_pinned() and pinned.stats().allocs == 1
+
+
+@pytest.mark.parametrize(
+    ("version", "tested"),
+    [("2.8.0", True), ("2.11.0+cu130", True), ("2.9.0a0+git12", False), ("2.12.0.dev2026", False)],
+)
+def test_only_releases_count_as_tested(monkeypatch, version, tested):
+    monkeypatch.setattr(torch, "__version__", version)
+    assert _build._is_tested() == tested
+
+
+@isolated
+def test_child_can_install_while_another_thread_of_its_parent_does():
+    entered, forked = threading.Event(), threading.Event()
+
+    def slow_build(name):
+        _install.shim_build = _build.shim_build
+        entered.set()
+        forked.wait()
+        return _build.shim_build(name)
+
+    _build.shim_build("host")
+    _install.shim_build = slow_build
+    threading.Thread(target=pinned.torch.install, daemon=True).start()
+    entered.wait()
+    child = multiprocessing.get_context("fork").Process(
+        target=pinned.torch.install, kwargs={"strict": True}, daemon=True
+    )
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
 
 
 def test_too_late(monkeypatch):
@@ -81,8 +162,9 @@ def test_too_late(monkeypatch):
         pinned.torch.install(device=True)
 
 
-def test_pytorch_without_cuda(monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", None)
+@isolated
+def test_pytorch_without_cuda():
+    torch.version.cuda = None
     with pytest.warns(UserWarning, match="not built for CUDA"):
         pinned.torch.install(device=True)
 
@@ -96,7 +178,7 @@ ctypes.CDLL({other!r})
 import pinned.torch, torch
 for device in (False, True):
     with pytest.raises(RuntimeError, match="another copy of libpinned"):
-        pinned.torch.install(device=device)
+        pinned.torch.install(device=device, strict=True)
 assert torch.cuda.get_allocator_backend() == "native"
 """
     python("-c", code)

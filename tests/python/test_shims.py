@@ -11,16 +11,14 @@ import pinned.torch
 import pytest
 import samples
 import torch
-from support import FAKE_DRIVER, GiB, MiB, isolated
-
-RUNTIME = {**FAKE_DRIVER, "LD_PRELOAD": FAKE_DRIVER["LD_LIBRARY_PATH"] + "/runtime.so"}
+from support import RUNTIME, GiB, MiB, isolated
 
 
 def installed(device):
     def decorate(test):
         @functools.wraps(test)
         def run(**arguments):
-            pinned.torch.install(device=device)
+            pinned.torch.install(device=device, strict=True)
             test(**arguments)
 
         return isolated(run, **RUNTIME)

@@ -7,29 +7,37 @@ import hashlib
 import importlib.util
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from .._lib import LIBRARY, NATIVE
 
-# The shims implement C++ interfaces that change from release to release.
-SUPPORTED = "2.11"
+# The shims implement C++ interfaces that change from release to release. `make test-torch-all`
+# tests these; any later release is tried, and has to pass a self-check.
+OLDEST, NEWEST_TESTED = (2, 8), (2, 16)
 
 _SOURCES = Path(__file__).parent / "shim"
 _TORCH = Path(torch.__file__).parent
+_CHECK_SECONDS = 180
 
 
-def _version_check() -> None:
-    if ".".join(torch.__version__.split(".")[:2]) != SUPPORTED:
-        raise RuntimeError(
-            f"pinned.torch supports PyTorch {SUPPORTED}, and this is {torch.__version__}. "
-            f"Install a supported one with: pip install 'torch=={SUPPORTED}.*'"
-        )
+def _release() -> tuple[int, int]:
+    major, minor = re.findall(r"\d+", torch.__version__)[:2]
+    return int(major), int(minor)
+
+
+def _is_tested() -> bool:
+    """Nightly and vendors' builds, such as 2.9.0a0+git1234, lie between two releases."""
+    is_release = re.fullmatch(r"[\d.]+(\+.*)?", torch.__version__)
+    return bool(is_release) and _release() <= NEWEST_TESTED
 
 
 def _compiler_find() -> list[str]:
@@ -61,21 +69,26 @@ def _cuda_headers() -> list[Path]:
     for header in ("cuda_runtime.h", "crt/host_defines.h"):
         if not any((folder / header).exists() for folder in [*folders, Path("/usr/include")]):
             raise RuntimeError(
-                f"pinned.torch.install(device=True) needs CUDA's {header}. Install PyTorch with "
+                f"pinned.torch needs CUDA's {header} for its shim. Install PyTorch with "
                 "its dependencies (triton among them), or point CUDA_HOME at a CUDA Toolkit."
             )
     return folders
 
 
+def _standard() -> str:
+    return "c++20" if _release() >= (2, 12) else "c++17"
+
+
 def _arguments(name: str) -> list[str]:
-    headers = [_TORCH / "include", NATIVE / "include"]
-    libraries = ["-lc10", "-ltorch_cpu"]
-    if name == "device":
+    headers = [_TORCH / "include", _TORCH / "include/torch/csrc/api/include", NATIVE / "include"]
+    libraries = ["-lc10", "-ltorch_cpu"] if name == "host" else ["-lc10"]
+    # Before 2.11, only PyTorch's CUDA library can tell the host shim a stream's handle.
+    if name == "device" or _release() < (2, 11):
         headers += _cuda_headers()
         # Through libc10_cuda, the shim gets the very CUDA runtime that PyTorch has loaded.
-        libraries = ["-Wl,--no-as-needed", "-lc10", "-lc10_cuda"]
+        libraries = ["-Wl,--no-as-needed", *libraries, "-lc10_cuda"]
     return [
-        *("-std=c++17", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-pthread"),
+        *(f"-std={_standard()}", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-pthread"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"-isystem{folder}" for folder in headers),
         str(_SOURCES / f"{name}.cpp"),
@@ -106,19 +119,42 @@ def _compile(name: str, target: Path) -> None:
         if result.returncode or not output.exists():
             raise RuntimeError(
                 f"pinned.torch could not compile its shim for PyTorch {torch.__version__}; "
-                f"it needs a C++17 compiler.\n{shlex.join(command)}\n{result.stderr[-4000:]}"
+                f"it needs a {_standard().upper()} compiler.\n"
+                f"{shlex.join(command)}\n{result.stderr[-4000:]}"
             )
         with open(output, "rb") as file:
             os.fsync(file.fileno())
         output.replace(target)
 
 
-def shim_build(name: str) -> Path:
-    """Returns the path of the "host" or "device" shim. Of many processes, one compiles it."""
-    _version_check()
-    target = _cache_folder() / f"{name}.so"
+def _self_check(name: str, shim: Path, passed: Path) -> None:
+    """Tries the shim in a process of its own, where it may start CUDA, or crash."""
+    command = [sys.executable, "-P", "-m", f"{__package__}._selfcheck", name, str(shim)]
+    search_path = os.pathsep.join(map(str, sys.path))
+    failed = f"pinned.torch's shim failed its self-check with PyTorch {torch.__version__}"
+    try:
+        result = subprocess.run(
+            command,
+            env={**os.environ, "PYTHONPATH": search_path, "PINNED_CONF": ""},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_CHECK_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise RuntimeError(f"{failed}: it was not done in {_CHECK_SECONDS} seconds.") from None
+    if result.returncode:
+        raise RuntimeError(f"{failed} (exit status {result.returncode}).\n{result.stderr[-2000:]}")
+    # Without a GPU the shim can only be loaded, so the check is left for a machine that has one.
+    if "passed" in result.stdout.split():
+        passed.touch()
+
+
+def _make_once(target: Path, make: Callable[[], None]) -> None:
+    """Of the processes that find `target` missing, one calls `make` while the others wait."""
     if target.exists():
-        return target
+        return
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         lock = target.with_suffix(".lock").open("w")
@@ -129,8 +165,22 @@ def shim_build(name: str) -> Path:
             "Point XDG_CACHE_HOME at a writable folder.",
         ) from None
     with lock:
-        with contextlib.suppress(OSError):  # without locks, each process compiles for itself
+        with contextlib.suppress(OSError):  # without locks, each process works for itself
             fcntl.lockf(lock, fcntl.LOCK_EX)
         if not target.exists():
-            _compile(name, target)
-    return target
+            make()
+
+
+def shim_build(name: str) -> Path:
+    """Returns the path of the "host" or "device" shim, fit for this PyTorch."""
+    if _release() < OLDEST:
+        raise RuntimeError(
+            f"pinned.torch needs PyTorch {OLDEST[0]}.{OLDEST[1]} or later, "
+            f"and this is {torch.__version__}."
+        )
+    shim = _cache_folder() / f"{name}.so"
+    _make_once(shim, lambda: _compile(name, shim))
+    if not _is_tested():
+        passed = shim.with_suffix(".passed")
+        _make_once(passed, lambda: _self_check(name, shim, passed))
+    return shim

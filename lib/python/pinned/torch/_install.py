@@ -1,78 +1,89 @@
 # SPDX-License-Identifier: MIT
-"""Switches PyTorch's allocators over."""
+"""Switches PyTorch's allocators over, or says once why it cannot."""
 
 import ctypes
-import functools
+import os
 import threading
 import warnings
 
 import torch
 
-from .._lib import LIBRARY
-from .._pool import host_pools_watch
 from ._build import shim_build
+from ._switch import device_switch, host_switch, shim_load
 
 _TOO_LATE = (
     "pinned.torch.install(device=True) was called too late: PyTorch has already started its own "
     "CUDA allocator. Call it before anything uses torch.cuda or makes a CUDA or pinned tensor."
 )
-_TWO_LIBRARIES = (
-    "pinned.torch cannot track PyTorch's copies, because another copy of libpinned was loaded "
-    "first. Import pinned before whatever loads that one, and leave it out of LD_PRELOAD."
-)
+_KEPT = {"host": "allocators", "device": "CUDA allocator"}
 
 _lock = threading.Lock()
 _installed: set[str] = set()
+_given_up: set[str] = set()
 
 
-def _shim_load(name: str) -> ctypes.PyDLL:
-    # PyTorch's registries have no lock, so the switch is made with the GIL held.
-    shim = ctypes.PyDLL(str(shim_build(name)))
-    ours, bound = ctypes.PyDLL(str(LIBRARY)).pinned_version, shim.pinned_torch_library
-    ours.restype = bound.restype = ctypes.c_void_p
-    if ours() != bound():
-        raise RuntimeError(_TWO_LIBRARIES)
-    return shim
+def _lock_renew() -> None:
+    """The thread that held the lock when another forked does not exist in the child."""
+    global _lock
+    _lock = threading.Lock()
 
 
-def install(*, device: bool = False, loader: bool = False) -> None:
+os.register_at_fork(after_in_child=_lock_renew)
+
+
+def _shim_get(name: str, strict: bool) -> ctypes.PyDLL | None:
+    if name in _given_up and not strict:
+        return None
+    try:
+        if torch.version.cuda is None:
+            raise RuntimeError(f"PyTorch {torch.__version__} is not built for CUDA.")
+        return shim_load(shim_build(name))
+    except (RuntimeError, OSError) as error:
+        if strict:
+            raise
+        _given_up.add(name)
+        warnings.warn(f"PyTorch keeps its own {_KEPT[name]}: {error}", stacklevel=4)
+        return None
+
+
+def _allocators_install(device: bool, strict: bool) -> None:
+    with _lock:
+        device = device and "device" not in _installed
+        if device and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            raise RuntimeError(_TOO_LATE)
+        if "host" in _installed and not device:
+            return
+        # Both shims are loaded before either is used, so that an error changes nothing.
+        host = _shim_get("host", strict)
+        if host is None:
+            return
+        if device and (shim := _shim_get("device", strict)):
+            if not device_switch(shim):
+                raise RuntimeError(_TOO_LATE)
+            _installed.add("device")
+        if "host" not in _installed:
+            host_switch(host)
+            _installed.add("host")
+
+
+def host_installed() -> bool:
+    """Tries `install()`, and tells whether PyTorch now reports its copies to libpinned."""
+    _allocators_install(device=False, strict=False)
+    return "host" in _installed
+
+
+def install(*, device: bool = False, loader: bool = False, strict: bool = False) -> None:
     """Makes libpinned PyTorch's pinned allocator, and with `device` its CUDA allocator too.
 
-    The first use on a machine compiles a small C++ shim. Repeating the call does nothing, and
-    there is no way back. `device=True` must come before PyTorch initialises CUDA.
+    The first use on a machine compiles a small C++ shim. If that cannot be done, or the shim does
+    not work with this PyTorch, it warns once and PyTorch keeps its own allocator; with `strict`
+    it raises instead. Repeating the call does nothing, and there is no way back. `device=True`
+    must come before PyTorch initialises CUDA.
+
     With `loader`, every DataLoader in the process behaves as `pinned.torch.DataLoader` does.
     """
     if loader:
         from ._loader import every_loader_take_over  # not at the top, since it imports this file
 
         every_loader_take_over()
-    if torch.version.cuda is None:
-        warnings.warn(
-            f"PyTorch {torch.__version__} is not built for CUDA: it has no allocator to replace",
-            stacklevel=2,
-        )
-        return
-    with _lock:
-        if device and "device" not in _installed:
-            if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-                raise RuntimeError(_TOO_LATE)
-            shim_build("host")  # so that a failure leaves both allocators as they were
-            if not _shim_load("device").pinned_torch_install_device():
-                raise RuntimeError(_TOO_LATE)
-            _installed.add("device")
-        if "host" not in _installed:
-            shim = _shim_load("host")
-            shim.pinned_torch_install_host()
-            shim.pinned_torch_watch_pool.argtypes = ctypes.c_void_p, ctypes.c_bool
-            host_pools_watch(shim.pinned_torch_watch_pool)
-            _installed.add("host")
-
-
-@functools.cache
-def host_installed() -> bool:
-    """Whether PyTorch reports its copies to us. Tries once, warns once and never raises."""
-    try:
-        install()
-    except (RuntimeError, OSError) as error:
-        warnings.warn(str(error), stacklevel=2)
-    return "host" in _installed
+    _allocators_install(device, strict)

@@ -6,9 +6,15 @@
 
 #include <c10/core/Allocator.h>
 #include <pinned.h>
+#include <torch/version.h>
+
+/* Whether the shim is being compiled for PyTorch 2.@minor or a later release. */
+#define SINCE(minor) (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= (minor))
 
 namespace pinned_shim
 {
+
+using c10::CachingAllocator::Stat;
 
 /* Turns the library's failure into the exception that PyTorch's users catch. */
 inline void check(int result)
@@ -35,7 +41,7 @@ inline pinned_stats stats_of(pinned_pool *pool)
 }
 
 /* Brings a PyTorch counter up to a figure that the library keeps. */
-inline void stat_follow(c10::CachingAllocator::Stat &stat, int64_t current, int64_t peak)
+inline void stat_follow(Stat &stat, int64_t current, int64_t peak)
 {
 	if (current > stat.current)
 		stat.increase(current - stat.current);

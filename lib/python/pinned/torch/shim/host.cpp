@@ -8,53 +8,27 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include "common.h"
+#include "tally.h"
+
+#if !SINCE(11)
+#include <c10/cuda/CUDAStream.h>
+#endif
 
 namespace pinned_shim
 {
 namespace
 {
 
-/* Has no lock, which a forked worker that drops an inherited tensor could find held. */
-class AtomicStat
-{
-      public:
-	void increase(int64_t amount)
-	{
-		int64_t now = current += amount;
-		int64_t seen = peak;
-
-		allocated += amount;
-		while (now > seen && !peak.compare_exchange_weak(seen, now))
-			;
-	}
-
-	void decrease(int64_t amount)
-	{
-		current -= amount;
-		freed += amount;
-	}
-
-	void reset_accumulated()
-	{
-		allocated = freed = 0;
-	}
-
-	void reset_peak()
-	{
-		peak = current.load();
-	}
-
-	at::Stat read() const
-	{
-		return { current, peak, allocated, freed };
-	}
-
-      private:
-	std::atomic<int64_t> current{}, peak{}, allocated{}, freed{};
+enum Counter {
+	TENSORS,
+	BYTES,
+	COUNTERS
 };
 
-AtomicStat active_requests, active_bytes;
+Tally<COUNTERS> &tally = *new Tally<COUNTERS>;
+
+/* For the self-check. */
+std::atomic<bool> copy_reported;
 
 /* The host pools that Python has made. None is destroyed while the lock is held. */
 struct OwnPools {
@@ -62,17 +36,32 @@ struct OwnPools {
 	std::set<pinned_pool *> all;
 };
 
-OwnPools *own_pools;
+OwnPools *own_pools = new OwnPools;
 
-/* Runs again in a forked child, which cannot use those pools and could find the lock held. */
-void own_pools_start()
+void fork_prepare()
 {
+	tally.mutex.lock();
+}
+
+void fork_parent()
+{
+	tally.mutex.unlock();
+}
+
+/* A child cannot use its parent's pools, and could find their lock held. */
+void fork_child()
+{
+	tally.mutex.unlock();
 	own_pools = new OwnPools;
 }
 
 CUstream_st *handle_of(c10::Stream stream)
 {
+#if SINCE(11)
 	return static_cast<CUstream_st *>(stream.native_handle());
+#else
+	return c10::cuda::CUDAStream(stream).stream();
+#endif
 }
 
 /* Returns false if @ptr is not the pool's. */
@@ -92,8 +81,11 @@ void block_free(void *ptr)
 
 	if (pinned_default_pool(PINNED_HOST, &pool) || pinned_find(pool, ptr, nullptr, &size))
 		return;
-	active_requests.decrease(1);
-	active_bytes.decrease(size);
+
+	auto &share = tally.share();
+
+	share.remove(TENSORS, 1);
+	share.remove(BYTES, size);
 	pinned_free(pool, ptr);
 }
 
@@ -106,6 +98,9 @@ class HostAllocator final : public at::HostAllocator
 
 	at::DataPtr allocate(size_t size) override
 	{
+		if (C10_UNLIKELY(left_to_previous()))
+			return previous->allocate(size);
+
 		pinned_pool *pool = pool_of(PINNED_HOST);
 		void *ptr;
 
@@ -115,8 +110,10 @@ class HostAllocator final : public at::HostAllocator
 		else
 			check(pinned_alloc(pool, size, &ptr));
 		if (ptr) {
-			active_requests.increase(1);
-			active_bytes.increase(size);
+			auto &share = tally.share();
+
+			share.add(TENSORS, 1);
+			share.add(BYTES, size);
 		}
 		return { ptr, ptr, block_free, at::kCPU };
 	}
@@ -137,6 +134,8 @@ class HostAllocator final : public at::HostAllocator
 	 */
 	bool record_event(void *ptr, void *ctx, c10::Stream stream) override
 	{
+		if (!copy_reported)
+			copy_reported = true;
 		if (work_record(pool_of(PINNED_HOST), ptr, stream) ||
 		    previous->record_event(ptr, ctx, stream))
 			return true;
@@ -163,14 +162,21 @@ class HostAllocator final : public at::HostAllocator
 	{
 		pinned_stats now = stats_of(pool_of(PINNED_HOST));
 		std::lock_guard guard(mutex);
+		Stat tensors = tally.read(TENSORS);
 		at::HostStats stats;
 
 		stat_follow(reserved, now.reserved_bytes, now.peak_reserved_bytes);
+#if SINCE(10)
 		stats.allocated_bytes = reserved;
-		stats.active_bytes = active_bytes.read();
-		stats.allocations = stats.active_requests = active_requests.read();
-		stats.num_host_alloc = stats.allocations.allocated;
-		stats.num_host_free = stats.allocations.freed;
+		stats.active_bytes = tally.read(BYTES);
+		stats.allocations = stats.active_requests = tensors;
+#else
+		stats.reserved_bytes = reserved;
+		stats.allocated_bytes = tally.read(BYTES);
+		stats.segment = stats.allocation = tensors;
+#endif
+		stats.num_host_alloc = tensors.allocated;
+		stats.num_host_free = tensors.freed;
 		stats.host_alloc_time.total = (now.fault_ns + now.register_ns - reset_ns) / 1000;
 		stats.host_alloc_time.count = stats.num_host_alloc;
 		return stats;
@@ -183,19 +189,18 @@ class HostAllocator final : public at::HostAllocator
 
 		stat_follow(reserved, now.reserved_bytes, now.peak_reserved_bytes);
 		reserved.reset_accumulated();
-		active_requests.reset_accumulated();
-		active_bytes.reset_accumulated();
+		tally.reset_accumulated();
 		reset_ns = now.fault_ns + now.register_ns;
 	}
 
 	void reset_peak_stats() override
 	{
 		check(pinned_pool_reset_peaks(pool_of(PINNED_HOST)));
-		active_requests.reset_peak();
-		active_bytes.reset_peak();
+		tally.reset_peaks();
 	}
 
-	/* Only graphs call these, so the captures of both allocators are announced here. */
+#if SINCE(11)
+	/* Only graphs call these, so their captures are announced here. */
 	void begin_allocate_to_pool(c10::MempoolId_t id,
 				    std::function<bool(c10::Stream)> filter) override
 	{
@@ -227,8 +232,86 @@ class HostAllocator final : public at::HostAllocator
 	{
 		previous->release_pool(id);
 	}
+#endif
+
+#if SINCE(14)
+	/* While the history of pinned memory is recorded, PyTorch's allocator serves and keeps it.
+	 */
+	void record_history(bool enabled, c10::CachingDeviceAllocator::CreateContextFn recorder,
+			    size_t most, c10::CachingDeviceAllocator::RecordContext when,
+			    bool clear) override
+	{
+		previous->record_history(enabled, recorder, most, when, clear);
+		recording = enabled;
+	}
+
+	bool is_history_enabled() const override
+	{
+		return previous->is_history_enabled();
+	}
+
+	std::vector<c10::CachingDeviceAllocator::HostSegmentInfo> get_segments() override
+	{
+		return previous->get_segments();
+	}
+
+	std::vector<c10::CachingDeviceAllocator::TraceEntry> get_traces() override
+	{
+		return previous->get_traces();
+	}
+
+	void record_external_register(void *ptr, size_t size) override
+	{
+		previous->record_external_register(ptr, size);
+	}
+
+	void record_external_unregister(void *ptr) override
+	{
+		previous->record_external_unregister(ptr);
+	}
+#endif
+
+#if SINCE(16)
+	/* A HostMemPool is PyTorch's own as well. */
+	void create_pool(c10::MempoolId_t id) override
+	{
+		previous->create_pool(id);
+	}
+
+	void begin_allocate_current_thread_to_pool(c10::MempoolId_t id) override
+	{
+		previous->begin_allocate_current_thread_to_pool(id);
+		mem_pools_in_use++;
+	}
+
+	void end_allocate_current_thread_to_pool(c10::MempoolId_t id) override
+	{
+		previous->end_allocate_current_thread_to_pool(id);
+		mem_pools_in_use--;
+	}
+
+	int get_pool_use_count(c10::MempoolId_t id) override
+	{
+		return previous->get_pool_use_count(id);
+	}
+
+	bool retain_pool(c10::MempoolId_t id) override
+	{
+		return previous->retain_pool(id);
+	}
+
+	bool is_host_mem_pool(c10::MempoolId_t id) override
+	{
+		return previous->is_host_mem_pool(id);
+	}
+#endif
 
       private:
+	bool left_to_previous() const
+	{
+		return recording || (SINCE(16) && mem_pools_in_use);
+	}
+
 	CUstream_st *capturing_stream()
 	{
 		if (!capturing)
@@ -246,11 +329,12 @@ class HostAllocator final : public at::HostAllocator
 
 	/* Still owns the tensors that were pinned before the switch. */
 	at::HostAllocator *const previous;
-	std::atomic<bool> capturing{};
+	std::atomic<bool> capturing{}, recording{};
+	static inline thread_local int mem_pools_in_use;
 
 	std::mutex mutex; /* guards the rest */
 	std::vector<std::pair<c10::MempoolId_t, std::function<bool(c10::Stream)>>> captures;
-	at::Stat reserved;
+	Stat reserved;
 	uint64_t reset_ns = 0;
 };
 
@@ -262,9 +346,14 @@ extern "C" void pinned_torch_install_host(void)
 	/* Never deleted: tensors outlive static destructors. */
 	auto *allocator = new pinned_shim::HostAllocator(at::getHostAllocator(at::kCUDA));
 
-	pinned_shim::own_pools_start();
-	pthread_atfork(nullptr, nullptr, pinned_shim::own_pools_start);
+	pthread_atfork(pinned_shim::fork_prepare, pinned_shim::fork_parent,
+		       pinned_shim::fork_child);
 	at::setHostAllocator(at::kCUDA, allocator, 1);
+}
+
+extern "C" int pinned_torch_copy_reported(void)
+{
+	return pinned_shim::copy_reported;
 }
 
 /* Starts or stops tracking the copies from a host pool other than the default one. */
