@@ -44,38 +44,37 @@ static int submission_check(const struct submission *sub)
 	return 0;
 }
 
-static void deadline_wait_locked(struct pinned_io *io, uint64_t deadline)
+static bool finishes_by(struct pinned_io *io, uint64_t deadline)
 {
 	struct timespec until = {
 		.tv_sec = (time_t)(deadline / NS_PER_S),
 		.tv_nsec = (long)(deadline % NS_PER_S),
 	};
+	bool finished;
 
+	io_lock(io->engine);
 	while (!io->finished && clock_ns() < deadline)
 		pthread_cond_timedwait(&io->changed, &io->engine->lock, &until);
+	finished = io->finished;
+	io_unlock(io->engine);
+	return finished;
 }
 
 /* Whether the batch finished in time. */
 static bool batch_wait(struct pinned_io *io, int timeout_ms)
 {
 	uint64_t deadline = timeout_ms < 0 ? UINT64_MAX : clock_ns() + timeout_ms * NS_PER_MS;
-	bool finished;
+	uint64_t slice = io->order.active ? STREAM_POLL_NS : 60 * NS_PER_S;
 
-	for (;;) {
-		uint64_t slice = io->order.active ? STREAM_POLL_NS : 60 * NS_PER_S;
+	do {
 		uint64_t next = clock_ns() + slice;
 
-		io_lock(io->engine);
-		deadline_wait_locked(io, MIN(deadline, next));
-		finished = io->finished;
-		io_unlock(io->engine);
-		if (finished)
+		if (finishes_by(io, MIN(deadline, next)))
 			return true;
 		if (io->order.active)
 			io_order_poll(io);
-		if (clock_ns() >= deadline)
-			return false;
-	}
+	} while (clock_ns() < deadline);
+	return false;
 }
 
 static int batch_start_plain(struct pinned_io *io, bool blocking)
@@ -84,15 +83,15 @@ static int batch_start_plain(struct pinned_io *io, bool blocking)
 	int err = io_targets_open(io);
 
 	if (!err)
-		err = io_staging_join(io);
+		err = io_staging_share(io);
 	if (err)
 		return err;
-	if (!io->count || (blocking && io->job_count == 1) || !io_crew_hire(&engine->plain, io)) {
+	if (!io->count || (blocking && io->job_count == 1) || !io_queue_start(&engine->plain, io)) {
 		io_run_here(io);
 		return 0;
 	}
 	io_lock(engine);
-	io_crew_add_locked(&engine->plain, io);
+	io_queue_add_locked(&engine->plain, io);
 	io_unlock(engine);
 	if (blocking)
 		batch_wait(io, -1);
@@ -141,9 +140,11 @@ static int batch_submit(struct pinned_pool *host, const struct submission *sub,
 	return err;
 }
 
-static int batch_submit_opts(struct pinned_pool *host, struct submission *sub,
-			     const struct pinned_io_opts *theirs, struct pinned_io **io)
+static int batch_submit_opts(struct pinned_pool *host, const struct pinned_io_range *ranges,
+			     size_t count, bool write, const struct pinned_io_opts *theirs,
+			     struct pinned_io **io)
 {
+	struct submission sub = { .ranges = ranges, .count = count, .write = write };
 	struct pinned_io_opts opts;
 	int err;
 
@@ -153,25 +154,21 @@ static int batch_submit_opts(struct pinned_pool *host, struct submission *sub,
 	err = sized_read(&opts, sizeof(opts), theirs);
 	if (err)
 		return err;
-	sub->stream = opts.stream;
-	sub->flags = opts.flags;
-	return batch_submit(host, sub, io);
+	sub.stream = opts.stream;
+	sub.flags = opts.flags;
+	return batch_submit(host, &sub, io);
 }
 
 int pinned_io_read(struct pinned_pool *host, const struct pinned_io_range *ranges, size_t count,
 		   const struct pinned_io_opts *opts, struct pinned_io **io)
 {
-	struct submission sub = { .ranges = ranges, .count = count };
-
-	return batch_submit_opts(host, &sub, opts, io);
+	return batch_submit_opts(host, ranges, count, false, opts, io);
 }
 
 int pinned_io_write(struct pinned_pool *host, const struct pinned_io_range *ranges, size_t count,
 		    const struct pinned_io_opts *opts, struct pinned_io **io)
 {
-	struct submission sub = { .ranges = ranges, .count = count, .write = true };
-
-	return batch_submit_opts(host, &sub, opts, io);
+	return batch_submit_opts(host, ranges, count, true, opts, io);
 }
 
 static int batch_check(const struct pinned_io *io)
@@ -207,10 +204,8 @@ int pinned_io_cancel(struct pinned_io *io)
 	if (err)
 		return err;
 	io_lock(io->engine);
-	if (!io->closing) {
-		io_batch_fail_locked(io, -ECANCELED, "the batch was cancelled");
-		io_batch_settle_locked(io);
-	}
+	if (!io->closing)
+		io_batch_abort_locked(io, -ECANCELED, "the batch was cancelled");
 	io_unlock(io->engine);
 	return 0;
 }

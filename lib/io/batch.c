@@ -1,9 +1,7 @@
 // SPDX-License-Identifier: MIT
-/* The life of a batch: checking its ranges, noting why it took its paths, and ending it. */
+/* Makes a batch from the caller's ranges, checking each of them, and frees it. */
 #include <errno.h>
 #include <inttypes.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 
@@ -133,7 +131,7 @@ int io_batch_create(struct io_engine *engine, const struct pinned_io_range *rang
 	}
 	if (flags & PINNED_IO_NO_URING) {
 		io->no_uring = true;
-		io_batch_note(io, IO_NOTE_TOLD_NO_URING, "io_uring was declined");
+		io_batch_note(io, IO_NOTE_ASKED_NO_URING, "io_uring was declined");
 	}
 	*result = io;
 	return 0;
@@ -142,8 +140,8 @@ int io_batch_create(struct io_engine *engine, const struct pinned_io_range *rang
 /* The batch has finished, or never started. */
 void io_batch_free(struct pinned_io *io)
 {
+	io_staging_release(io);
 	io_lock(io->engine);
-	io_staging_leave_locked(io);
 	io->engine->batches--;
 	io_unlock(io->engine);
 
@@ -164,85 +162,4 @@ void io_batch_free(struct pinned_io *io)
 	pool_user_remove(io->pool);
 	free(io->ranges);
 	free(io);
-}
-
-/* Each note makes a new string, because a caller may still be reading the old one. */
-void io_batch_note(struct pinned_io *io, enum io_note note, const char *format, ...)
-{
-	char text[ERROR_MAX];
-	char *reason;
-	va_list args;
-
-	va_start(args, format);
-	/* NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized): it misses va_start() */
-	vsnprintf(text, sizeof(text), format, args);
-	va_end(args);
-	io_lock(io->engine);
-	if (!io->reasons[note] &&
-	    asprintf(&reason, "%s%s%s", io->reason, *io->reason ? "; " : "", text) >= 0) {
-		io->reasons[note] = reason;
-		io->reason = reason;
-	}
-	io_unlock(io->engine);
-}
-
-/* Logs fallbacks that are new to the pool. Not for workers: the callback could block them. */
-void io_batch_log(struct pinned_io *io)
-{
-	struct io_engine *engine = io->engine;
-	char text[2 * ERROR_MAX] = "";
-	unsigned int before;
-
-	io_lock(engine);
-	before = engine->logged;
-	for (int note = IO_NOTE_NO_DIRECT; note < IO_NOTES; note++) {
-		if (io->reasons[note])
-			engine->logged |= 1U << note;
-	}
-	if (engine->logged != before)
-		snprintf(text, sizeof(text), "file transfer: %s", io->reason);
-	io_unlock(engine);
-	if (*text)
-		log_message(PINNED_LOG_INFO, text);
-}
-
-/* The first failure is the batch's result, and no job starts after it. */
-void io_batch_fail_locked(struct pinned_io *io, int error, const char *message)
-{
-	if (io->error || io->finished)
-		return;
-	snprintf(io->message, sizeof(io->message), "%s", message);
-	io->error = error;
-	list_del(&io->link);
-	pthread_cond_broadcast(&io->changed);
-}
-
-/* Once the lock is dropped after this, the batch may be gone. */
-void io_batch_finish_locked(struct pinned_io *io)
-{
-	if (!io->closed || io->finished || (io->order.active && !io->order.passed))
-		return;
-	io_staging_leave_locked(io);
-	io->finished = true;
-	pthread_cond_broadcast(&io->changed);
-}
-
-/* Ends the batch's I/O if none is running or left to run. Drops the lock to do so. */
-void io_batch_settle_locked(struct pinned_io *io)
-{
-	int err;
-
-	if (io->closing || io->running || (!io->error && io->cursor.range < io->count))
-		return;
-	io->closing = true;
-	io_unlock(io->engine);
-	err = io->error ? 0 : io_files_commit(io);
-	io_files_close(io);
-	io_lock(io->engine);
-	if (err)
-		io_batch_fail_locked(io, err, pinned_last_error());
-	io->closed = true;
-	if (io->order.active)
-		io_order_release_locked(io);
-	io_batch_finish_locked(io);
 }

@@ -171,11 +171,11 @@ static void file_use_direct(struct pinned_io *io, struct io_file *file)
 static bool file_wants_direct(struct pinned_io *io, struct io_file *file)
 {
 	if (io->flags & PINNED_IO_DIRECT) {
-		io_batch_note(io, IO_NOTE_TOLD, "O_DIRECT was asked for");
+		io_batch_note(io, IO_NOTE_ASKED, "O_DIRECT was asked for");
 		return true;
 	}
 	if (io->flags & PINNED_IO_BUFFERED) {
-		io_batch_note(io, IO_NOTE_TOLD, "the page cache was asked for");
+		io_batch_note(io, IO_NOTE_ASKED, "the page cache was asked for");
 		file->cached = !io->write && file->storage && file->bytes >= IO_SMALL &&
 			       io_cache_holds(file);
 		return false;
@@ -196,7 +196,8 @@ static bool file_wants_direct(struct pinned_io *io, struct io_file *file)
 	return !file->cached;
 }
 
-/* The caller chose O_DIRECT. A buffered twin serves a write's edges and any refusal. */
+/* The caller chose O_DIRECT. A second, buffered descriptor serves a write's edges and any refusal.
+ */
 static void file_keep_direct(struct pinned_io *io, struct io_file *file)
 {
 	int fd = file_reopen(file, io->write);
@@ -205,7 +206,7 @@ static void file_keep_direct(struct pinned_io *io, struct io_file *file)
 	if (fd >= 0 && (io->flags & PINNED_IO_BUFFERED))
 		file->direct = file_wants_direct(io, file);
 	else
-		io_batch_note(io, IO_NOTE_TOLD, "the descriptor has O_DIRECT");
+		io_batch_note(io, IO_NOTE_ASKED, "the descriptor has O_DIRECT");
 }
 
 void io_files_choose(struct pinned_io *io)

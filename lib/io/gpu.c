@@ -67,7 +67,7 @@ bool io_memory_is_pinned(const void *ptr)
 }
 
 /* Mapped and pooled memory has no context: use the current one if it is on that device. */
-static int target_adopt(struct io_target *target)
+static int target_choose_context(struct io_target *target)
 {
 	CUdevice current, wanted;
 	int err;
@@ -100,7 +100,7 @@ static int target_find(struct pinned_io *io, const struct allocation *allocation
 	target->next = io->targets;
 	io->targets = target;
 	*result = target;
-	return target->ctx ? 0 : target_adopt(target);
+	return target->ctx ? 0 : target_choose_context(target);
 }
 
 static int range_check_device_end(const struct io_range *range, const struct allocation *first)
@@ -230,17 +230,13 @@ int io_copy_enqueue(const struct io_job *job, CUstream stream)
 	return err ? err : copy_enqueue(&copy, job->io->write, stream);
 }
 
-static int job_event(const struct io_job *job, CUevent *event)
+/* Leaves @event NULL on failure, whatever the driver wrote there. */
+int io_event_create(CUevent *event)
 {
-	CUevent *kept = &job->target->events[job->buffer->index];
-	int err = 0;
+	int err = cuda_check(cuda.event_create(event, CU_EVENT_DISABLE_TIMING), "cuEventCreate");
 
-	*event = *kept;
-	if (!*event)
-		err = cuda_check(cuda.event_create(event, CU_EVENT_DISABLE_TIMING),
-				 "cuEventCreate");
-	if (!err)
-		*kept = *event;
+	if (err)
+		*event = NULL;
 	return err;
 }
 
@@ -248,21 +244,22 @@ static int job_event(const struct io_job *job, CUevent *event)
 int io_copy_start(struct io_job *job)
 {
 	CUstream stream = job->target->stream;
+	CUevent *event = &job->target->events[job->buffer->index];
 	struct cuda_scope scope;
-	CUevent event;
 	int err = cuda_enter(&scope, job->target->ctx);
 
 	if (err)
 		return err;
-	err = job_event(job, &event);
+	if (!*event)
+		err = io_event_create(event);
 	if (!err)
 		err = io_copy_enqueue(job, stream);
 	if (!err)
-		err = cuda_check(cuda.event_record(event, stream), "cuEventRecord");
+		err = cuda_check(cuda.event_record(*event, stream), "cuEventRecord");
 	if (err)
 		cuda.stream_sync(stream);
 	else
-		job->copied = event;
+		job->copied = *event;
 	cuda_leave(&scope);
 	return err;
 }

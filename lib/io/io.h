@@ -2,9 +2,10 @@
 /*
  * The file loader. A batch's ranges are cut into pieces, one system call each,
  * and the pieces are grouped into jobs of at most one staging buffer. Workers
- * take jobs from the running batches in turn.
+ * take jobs from the running batches in turn, transfer them and complete them.
+ * The files are declared below from the bottom up: each calls only earlier ones.
  *
- * The engine's lock guards the crews, the staging and the changing part of
+ * The engine's lock guards the work queues, the staging and the changing part of
  * every batch. The rings have a lock of their own. Neither is taken under the
  * other, nor held across I/O, CUDA or a call into the pool.
  */
@@ -35,6 +36,7 @@
 #define IO_MAX_WORKERS 16U
 #define IO_MAX_RINGS 8U
 #define IO_MAX_SAMPLES 16U
+#define IO_GATE_OPEN ((uint32_t)INT32_MAX)
 
 struct io_file {
 	struct io_file *next;
@@ -145,8 +147,8 @@ struct io_order {
 
 /* Each is added to a batch's reason once. From IO_NOTE_NO_DIRECT on, they are fallbacks. */
 enum io_note {
-	IO_NOTE_TOLD,
-	IO_NOTE_TOLD_NO_URING,
+	IO_NOTE_ASKED,
+	IO_NOTE_ASKED_NO_URING,
 	IO_NOTE_CACHED,
 	IO_NOTE_COLD,
 	IO_NOTE_PLAIN,
@@ -174,14 +176,14 @@ struct pinned_io {
 	unsigned int job_pieces;
 	unsigned int job_count;
 	unsigned int staging_share; /* buffers it asked for; nonzero while it uses the staging */
-	bool staging_kept; /* as slots, to its end */
+	unsigned int *staging_demand; /* the staging's count that includes that share */
 
 	/* Keeps buffered writes apart from direct ones, which the kernel does not. */
 	pthread_rwlock_t write_lock;
 	atomic_bool no_uring;
 	atomic_int error;
 
-	struct list link; /* in a crew's queue, while it has jobs to hand out */
+	struct list link; /* in a work queue, while it has jobs to hand out */
 	pthread_cond_t changed;
 	struct io_cursor cursor;
 	struct io_order order;
@@ -197,13 +199,15 @@ struct pinned_io {
 	char message[ERROR_MAX];
 };
 
-struct io_crew {
+/* Batches that have jobs to hand out, and the threads that take them. */
+struct io_queue {
 	struct io_engine *engine;
-	struct list queue;
+	struct list ready;
 	struct list starved; /* batches that found no idle buffer */
 	pthread_cond_t work;
 	pthread_t threads[IO_MAX_WORKERS];
 	unsigned int count;
+	bool stopping;
 };
 
 struct io_staging {
@@ -213,8 +217,7 @@ struct io_staging {
 	size_t size; /* of each buffer */
 	uint64_t serial;
 	unsigned int count;
-	unsigned int kept; /* as slots */
-	unsigned int users;
+	unsigned int reserved; /* as slots */
 	unsigned int shared_demand; /* buffers wanted by batches that take them job by job */
 	unsigned int ordered_demand; /* and by those that keep them to their end */
 };
@@ -231,14 +234,13 @@ struct io_rings {
 struct io_engine {
 	struct pinned_pool *pool;
 	pthread_mutex_t lock;
-	struct io_crew plain;
-	struct io_crew ordered; /* never calls CUDA or the pool, so a held stream cannot stop it */
+	struct io_queue plain;
+	struct io_queue ordered; /* never calls CUDA or the pool, so a held stream cannot stop it */
 	struct io_staging staging;
 	struct io_rings rings;
-	unsigned int workers; /* per crew */
+	unsigned int workers; /* per work queue */
 	unsigned int batches;
 	unsigned int logged; /* notes that the log has seen */
-	bool stopping;
 };
 
 static inline void io_lock(struct io_engine *engine)
@@ -251,24 +253,15 @@ static inline void io_unlock(struct io_engine *engine)
 	pthread_mutex_unlock(&engine->lock);
 }
 
-/* batch.c. Here and below, a _locked function is called with the engine's lock held. */
-int io_batch_create(struct io_engine *engine, const struct pinned_io_range *ranges, size_t count,
-		    unsigned int flags, bool write, struct pinned_io **result);
-void io_batch_free(struct pinned_io *io);
+/* reason.c. Here and below, a _locked function is called with the engine's lock held. */
 void io_batch_note(struct pinned_io *io, enum io_note note, const char *format, ...)
 	__attribute__((format(printf, 3, 4)));
 void io_batch_log(struct pinned_io *io);
-void io_batch_fail_locked(struct pinned_io *io, int error, const char *message);
-void io_batch_settle_locked(struct pinned_io *io);
-void io_batch_finish_locked(struct pinned_io *io);
 
-/* engine.c */
-int io_engine_get(struct pinned_pool *pool, struct io_engine **engine);
-bool io_crew_hire(struct io_crew *crew, struct pinned_io *io);
-void io_crew_add_locked(struct io_crew *crew, struct pinned_io *io);
-void io_run_here(struct pinned_io *io);
+/* Planning: cache.c, file.c and plan.c. */
+void io_cache_sample(const struct io_range *range);
+bool io_cache_holds(const struct io_file *file);
 
-/* file.c */
 int io_file_open(int fd, bool write, struct io_file **result);
 int io_file_check_end(const struct io_file *file, uint64_t offset, size_t size);
 int io_file_ended(const struct io_file *file, uint64_t offset);
@@ -278,36 +271,22 @@ int io_files_commit(struct pinned_io *io);
 void io_files_close(struct pinned_io *io);
 bool io_descriptor_is_spare(int fd);
 
-/* cache.c */
-void io_cache_sample(const struct io_range *range);
-bool io_cache_holds(const struct io_file *file);
-
-/* gpu.c */
-bool io_cuda_attach(void);
-int io_targets_find(struct pinned_io *io, CUcontext preferred);
-int io_targets_open(struct pinned_io *io);
-void io_targets_free(struct pinned_io *io);
-bool io_memory_is_pinned(const void *ptr);
-int io_copy_enqueue(const struct io_job *job, CUstream stream);
-int io_copy_start(struct io_job *job);
-int io_copy_finish(struct io_job *job);
-
-/* order.c */
-int io_order_check(struct pinned_pool *pool, CUstream stream, bool *wanted, CUcontext *ctx);
-int io_order_submit(struct pinned_io *io, CUstream stream, CUcontext ctx);
-bool io_order_ready_locked(const struct pinned_io *io);
-void io_order_job_done_locked(const struct io_job *job);
-void io_order_release_locked(struct pinned_io *io);
-void io_order_poll(struct pinned_io *io);
-void io_order_free(struct pinned_io *io);
-
-/* plan.c */
 unsigned int io_plan(struct pinned_io *io, size_t buffer_size);
 void io_job_plan(struct pinned_io *io, struct io_cursor *cursor, struct io_job *job);
 struct io_walk io_walk_start(const struct io_job *job);
 bool io_walk_next(struct io_walk *walk, struct io_piece *piece);
 
-/* ring.c */
+/* Transferring: gpu.c, ring.c, staging.c and transfer.c. */
+bool io_cuda_attach(void);
+int io_targets_find(struct pinned_io *io, CUcontext preferred);
+int io_targets_open(struct pinned_io *io);
+void io_targets_free(struct pinned_io *io);
+bool io_memory_is_pinned(const void *ptr);
+int io_event_create(CUevent *event);
+int io_copy_enqueue(const struct io_job *job, CUstream stream);
+int io_copy_start(struct io_job *job);
+int io_copy_finish(struct io_job *job);
+
 struct io_request {
 	char *memory;
 	uint64_t offset;
@@ -317,20 +296,42 @@ struct io_request {
 	bool staged;
 };
 
-void io_rings_init(struct io_rings *rings);
 void io_rings_trim(struct io_rings *rings);
 void io_rings_run(struct io_job *job, struct io_request *requests);
 
-/* staging.c */
 bool io_pool_has_room(struct pinned_pool *pool, size_t size);
-int io_staging_join(struct pinned_io *io);
-bool io_staging_keep(struct pinned_io *io);
-void io_staging_leave_locked(struct pinned_io *io);
+int io_staging_share(struct pinned_io *io);
+bool io_staging_reserve(struct pinned_io *io);
+void io_staging_release(struct pinned_io *io);
+void io_staging_release_locked(struct pinned_io *io);
 struct io_buffer *io_staging_take_locked(struct io_engine *engine);
 void io_staging_put_locked(struct io_engine *engine, struct io_buffer *buffer);
 void io_staging_trim(struct io_engine *engine);
 
-/* transfer.c */
 int io_job_transfer(struct io_job *job);
+
+/* Completing: complete.c. */
+void io_job_complete(struct io_job *job, int err);
+void io_batch_try_close_locked(struct pinned_io *io);
+void io_batch_abort_locked(struct pinned_io *io, int error, const char *message);
+void io_batch_passed_locked(struct pinned_io *io);
+
+/* Running those steps: worker.c, order.c, batch.c and engine.c, all under api.c. */
+void io_queue_init(struct io_queue *queue, struct io_engine *engine);
+bool io_queue_start(struct io_queue *queue, struct pinned_io *io);
+void io_queue_add_locked(struct io_queue *queue, struct pinned_io *io);
+void io_queue_stop(struct io_queue *queue);
+void io_run_here(struct pinned_io *io);
+
+int io_order_check(struct pinned_pool *pool, CUstream stream, bool *wanted, CUcontext *ctx);
+int io_order_submit(struct pinned_io *io, CUstream stream, CUcontext ctx);
+void io_order_poll(struct pinned_io *io);
+void io_order_free(struct pinned_io *io);
+
+int io_batch_create(struct io_engine *engine, const struct pinned_io_range *ranges, size_t count,
+		    unsigned int flags, bool write, struct pinned_io **result);
+void io_batch_free(struct pinned_io *io);
+
+int io_engine_get(struct pinned_pool *pool, struct io_engine **engine);
 
 #endif

@@ -22,7 +22,6 @@
 #include "io/io.h"
 #include "sys/stream.h"
 
-#define GATE_OPEN ((uint32_t)INT32_MAX)
 #define GROUPS 4
 /* A failed context runs no more host functions. One failed query does not prove that. */
 #define DEAD_AFTER_POLLS 3
@@ -70,42 +69,12 @@ int io_order_check(struct pinned_pool *pool, CUstream stream, bool *wanted, CUco
 	return err;
 }
 
-bool io_order_ready_locked(const struct pinned_io *io)
-{
-	const struct io_order *order = &io->order;
-
-	if (!order->slot_count)
-		return true;
-	if (io->taken >= order->done + order->slot_count)
-		return false;
-	if (!io->targets)
-		return true;
-	return io->taken < order->copied + (io->write ? 0 : order->slot_count);
-}
-
-void io_order_job_done_locked(const struct io_job *job)
-{
-	struct io_order *order = &job->io->order;
-
-	if (!order->slot_count || job->io->error)
-		return;
-	order->slot_done[job->number % order->slot_count] = true;
-	while (order->slot_done[order->done % order->slot_count])
-		order->slot_done[order->done++ % order->slot_count] = false;
-	*order->gate = order->done;
-}
-
-void io_order_release_locked(struct pinned_io *io)
-{
-	*io->order.gate = GATE_OPEN;
-}
-
 static void report_reached(void *arg)
 {
 	struct pinned_io *io = arg;
 
 	io_lock(io->engine);
-	io_crew_add_locked(&io->engine->ordered, io);
+	io_queue_add_locked(&io->engine->ordered, io);
 	io_unlock(io->engine);
 }
 
@@ -115,7 +84,7 @@ static void report_copied(void *arg)
 
 	io_lock(io->engine);
 	io->order.copied += io->order.group;
-	io_crew_add_locked(&io->engine->ordered, io);
+	io_queue_add_locked(&io->engine->ordered, io);
 	io_unlock(io->engine);
 }
 
@@ -125,8 +94,7 @@ static void report_passed(void *arg)
 	struct io_engine *engine = io->engine;
 
 	io_lock(engine);
-	io->order.passed = true;
-	io_batch_finish_locked(io);
+	io_batch_passed_locked(io);
 	io_unlock(engine);
 }
 
@@ -170,7 +138,7 @@ static int enqueue_all(struct pinned_io *io, CUstream stream)
 	for (unsigned int first = 0; first < copies && !err && !io->error; first += order->group)
 		err = enqueue_group(io, stream, &cursor, first);
 	if (!err)
-		err = enqueue_wait(io, stream, GATE_OPEN);
+		err = enqueue_wait(io, stream, IO_GATE_OPEN);
 	if (!err)
 		err = cuda_check(cuda.event_record(order->end, stream), "cuEventRecord");
 	return err ? err : enqueue_report(io, stream, report_passed);
@@ -180,13 +148,11 @@ static int enqueue_all(struct pinned_io *io, CUstream stream)
 static void order_abort(struct pinned_io *io, CUstream stream, int err)
 {
 	io_lock(io->engine);
-	io_batch_fail_locked(io, err, pinned_last_error());
-	io_batch_settle_locked(io);
+	io_batch_abort_locked(io, err, pinned_last_error());
 	io_unlock(io->engine);
 	cuda.stream_sync(stream);
 	io_lock(io->engine);
-	io->order.passed = true;
-	io_batch_finish_locked(io);
+	io_batch_passed_locked(io);
 	while (!io->finished)
 		pthread_cond_wait(&io->changed, &io->engine->lock);
 	io_unlock(io->engine);
@@ -195,12 +161,10 @@ static void order_abort(struct pinned_io *io, CUstream stream, int err)
 static int order_start(struct pinned_io *io, CUstream stream)
 {
 	struct io_order *order = &io->order;
-	CUevent end;
-	int err = cuda_check(cuda.event_create(&end, CU_EVENT_DISABLE_TIMING), "cuEventCreate");
+	int err = io_event_create(&order->end);
 
 	if (err)
 		return err;
-	order->end = end;
 	order->group = MAX(order->slot_count / GROUPS, 1);
 	order->active = true;
 	err = enqueue_all(io, stream);
@@ -227,7 +191,7 @@ static const char *order_obstacle(struct pinned_io *io, bool staged)
 		if (!io_memory_is_pinned(order->slots[slot]->data))
 			return "the pool's memory is not registered with CUDA";
 	}
-	return io_crew_hire(&io->engine->ordered, io) ? NULL : "there are no threads";
+	return io_queue_start(&io->engine->ordered, io) ? NULL : "there are no threads";
 }
 
 static int stream_drain(const struct pinned_io *io, CUstream stream)
@@ -254,11 +218,11 @@ static int order_prepare(struct pinned_io *io, CUstream stream, bool *staged)
 		return 0;
 	io->order.gate = gate;
 	*io->order.gate = 0;
-	*staged = io_staging_keep(io);
+	*staged = io_staging_reserve(io);
 	if (*staged)
 		return 0;
 	err = stream_drain(io, stream);
-	*staged = !err && io_staging_keep(io);
+	*staged = !err && io_staging_reserve(io);
 	return err;
 }
 
@@ -309,9 +273,7 @@ int io_order_submit(struct pinned_io *io, CUstream stream, CUcontext ctx)
 	if (obstacle) {
 		io_batch_note(io, IO_NOTE_NO_ORDER,
 			      "the submitting call waited for the stream, because %s", obstacle);
-		io_lock(io->engine);
-		io_staging_leave_locked(io);
-		io_unlock(io->engine);
+		io_staging_release(io);
 		err = stream_drain(io, stream);
 	} else {
 		err = order_start(io, stream);
@@ -336,14 +298,11 @@ void io_order_poll(struct pinned_io *io)
 	}
 	io_lock(io->engine);
 	order->failed_polls = err ? order->failed_polls + 1 : 0;
-	if (err) {
-		io_batch_fail_locked(io, err, pinned_last_error());
-		io_batch_settle_locked(io);
-	}
+	if (err)
+		io_batch_abort_locked(io, err, pinned_last_error());
 	if (order->failed_polls >= DEAD_AFTER_POLLS && !order->passed) {
 		order->abandoned = !cuda_usable();
-		order->passed = true;
-		io_batch_finish_locked(io);
+		io_batch_passed_locked(io);
 	}
 	io_unlock(io->engine);
 }

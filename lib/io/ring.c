@@ -6,13 +6,6 @@
 
 #include "io/io.h"
 
-void io_rings_init(struct io_rings *rings)
-{
-	pthread_mutex_init(&rings->lock, NULL);
-	pthread_cond_init(&rings->returned, NULL);
-	rings->limit = IO_MAX_RINGS;
-}
-
 #if __has_include(<liburing.h>) && !defined(PINNED_NO_LIBURING)
 
 #include <liburing.h>
@@ -26,7 +19,7 @@ struct io_ring {
 	bool has_table;
 };
 
-static void ring_unfix(struct io_ring *ring)
+static void ring_unregister(struct io_ring *ring)
 {
 	if (ring->has_table)
 		io_uring_unregister_buffers(&ring->uring);
@@ -87,7 +80,7 @@ static void ring_return(struct io_rings *rings, struct io_ring *ring, bool disca
 {
 	/* Closing alone would leave the buffers pinned while a forked child has the ring. */
 	if (discard)
-		ring_unfix(ring);
+		ring_unregister(ring);
 	pthread_mutex_lock(&rings->lock);
 	if (discard) {
 		ring_close(ring);
@@ -140,7 +133,7 @@ static int ring_register(struct io_ring *ring, const struct io_buffer *buffer)
 }
 
 /* Registers the job's buffer at its first use with this ring. */
-static bool ring_fix(struct io_ring *ring, const struct io_job *job)
+static bool ring_use_fixed(struct io_ring *ring, const struct io_job *job)
 {
 	struct io_rings *rings = &job->io->engine->rings;
 	int err = rings->fixed_error;
@@ -151,7 +144,7 @@ static bool ring_fix(struct io_ring *ring, const struct io_job *job)
 		return true;
 	rings->fixed_error = err;
 	/* The locked-memory limit is shared by all the user's processes, so give it back. */
-	ring_unfix(ring);
+	ring_unregister(ring);
 	io_batch_note(job->io, IO_NOTE_NO_FIXED, "fixed buffers were refused (%s)%s",
 		      strerror(-err), err == -ENOMEM ? ": raise ulimit -l" : "");
 	return false;
@@ -197,7 +190,7 @@ static void ring_reap(struct io_ring *ring, struct io_job *job, unsigned int cou
 
 static int ring_run(struct io_ring *ring, struct io_job *job, struct io_request *requests)
 {
-	bool fixed = job->buffer && ring_fix(ring, job);
+	bool fixed = job->buffer && ring_use_fixed(ring, job);
 	unsigned int queued = 0, submitted = 0;
 	int ret = 0;
 

@@ -16,12 +16,12 @@
 #define CAP_SHARE 4 /* staging takes at most a quarter of host_max */
 #define FEW_BUFFERS 8U /* enough to keep the disk and the GPU both busy */
 
+/* The caller has seen that there is an idle one. */
 struct io_buffer *io_staging_take_locked(struct io_engine *engine)
 {
 	struct io_buffer *buffer = engine->staging.idle;
 
-	if (buffer)
-		engine->staging.idle = buffer->next;
+	engine->staging.idle = buffer->next;
 	return buffer;
 }
 
@@ -34,6 +34,11 @@ void io_staging_put_locked(struct io_engine *engine, struct io_buffer *buffer)
 		pthread_cond_signal(&engine->plain.work);
 }
 
+static bool staging_is_used(const struct io_staging *staging)
+{
+	return staging->shared_demand || staging->ordered_demand;
+}
+
 /* Frees the idle buffers, except that running batches keep one to share. */
 void io_staging_trim(struct io_engine *engine)
 {
@@ -41,8 +46,9 @@ void io_staging_trim(struct io_engine *engine)
 	void *blocks[IO_MAX_BUFFERS];
 	unsigned int count = 0;
 
+	io_rings_trim(&engine->rings); /* first, since they pin the buffers */
 	io_lock(engine);
-	while (staging->idle && (!staging->users || staging->idle->next)) {
+	while (staging->idle && (!staging_is_used(staging) || staging->idle->next)) {
 		struct io_buffer *buffer = io_staging_take_locked(engine);
 
 		blocks[count++] = buffer->block;
@@ -144,7 +150,8 @@ static int staging_add(struct io_engine *engine, size_t size, size_t budget)
 }
 
 /* The size of the buffer to add next, or 0. A worker fills one while the GPU empties another. */
-static size_t staging_lack(struct io_engine *engine, size_t budget, size_t first_size, bool *first)
+static size_t staging_next_size(struct io_engine *engine, size_t budget, size_t first_size,
+				bool *first)
 {
 	struct io_staging *staging = &engine->staging;
 	unsigned int shared;
@@ -168,7 +175,7 @@ static bool staging_grow(struct io_engine *engine, size_t budget)
 
 	/* Bounded, because another thread may trim as fast as this one adds. */
 	for (unsigned int tries = 0; tries < IO_MAX_BUFFERS; tries++) {
-		size_t size = staging_lack(engine, budget, first_size, &first);
+		size_t size = staging_next_size(engine, budget, first_size, &first);
 
 		if (size && io_pool_has_room(engine->pool, size) &&
 		    !staging_add(engine, size, budget))
@@ -181,20 +188,18 @@ static bool staging_grow(struct io_engine *engine, size_t budget)
 }
 
 /* Starts afresh if the cap has changed, or the buffers were made small for lack of room. */
-static void staging_refit(struct io_engine *engine, size_t budget)
+static void staging_drop_stale(struct io_engine *engine, size_t budget)
 {
 	struct io_staging *staging = &engine->staging;
 	bool stale;
 
 	io_lock(engine);
-	stale = staging->count && !staging->users &&
+	stale = staging->count && !staging_is_used(staging) &&
 		(staging->size != buffer_size_for(budget) ||
 		 staging->count > buffer_limit(budget, staging->size));
 	io_unlock(engine);
-	if (stale) {
-		io_rings_trim(&engine->rings);
+	if (stale)
 		io_staging_trim(engine);
-	}
 }
 
 /* While the staging has users, its buffers' size does not change. */
@@ -207,13 +212,6 @@ static void batch_fit(struct pinned_io *io)
 	io_unlock(io->engine);
 	if (size < io->job_size)
 		io_plan(io, size);
-}
-
-static void staging_leave(struct pinned_io *io)
-{
-	io_lock(io->engine);
-	io_staging_leave_locked(io);
-	io_unlock(io->engine);
 }
 
 /*
@@ -229,8 +227,15 @@ static size_t shared_job_size(const struct pinned_io *io)
 	return CACHED_JOB_SIZE;
 }
 
+static void demand_add_locked(struct pinned_io *io, unsigned int *demand, unsigned int buffers)
+{
+	io->staging_share = buffers;
+	io->staging_demand = demand;
+	*demand += buffers;
+}
+
 /* Plans a batch that takes its buffers job by job, and sees that there are some. */
-int io_staging_join(struct pinned_io *io)
+int io_staging_share(struct pinned_io *io)
 {
 	unsigned int wanted = io_plan(io, shared_job_size(io));
 	struct io_engine *engine = io->engine;
@@ -239,19 +244,16 @@ int io_staging_join(struct pinned_io *io)
 	if (!wanted)
 		return 0;
 	budget = staging_budget(io->pool);
-	staging_refit(engine, budget);
+	staging_drop_stale(engine, budget);
 	io_lock(engine);
-	io->staging_share = MIN(wanted, IO_MAX_BUFFERS);
-	io->staging_kept = false;
-	engine->staging.shared_demand += io->staging_share;
-	engine->staging.users++;
+	demand_add_locked(io, &engine->staging.shared_demand, MIN(wanted, IO_MAX_BUFFERS));
 	io_unlock(engine);
 
 	if (!staging_grow(engine, budget)) {
 		int err;
 
 		if (!io->targets && io_files_avoid_direct(io)) {
-			staging_leave(io);
+			io_staging_release(io);
 			io_batch_note(io, IO_NOTE_NO_STAGING,
 				      "the pool has no room to stage O_DIRECT");
 			io_plan(io, IO_BUFFER_SIZE);
@@ -279,18 +281,14 @@ static bool slots_claim(struct pinned_io *io, unsigned int wanted, size_t budget
 	io_lock(io->engine);
 	left = sub_or_zero(left, staging->ordered_demand);
 	claimed = left && left >= MIN(share, FEW_BUFFERS);
-	if (claimed) {
-		io->staging_share = MIN(share, left);
-		io->staging_kept = true;
-		staging->ordered_demand += io->staging_share;
-		staging->users++;
-	}
+	if (claimed)
+		demand_add_locked(io, &staging->ordered_demand, MIN(share, left));
 	io_unlock(io->engine);
 	return claimed;
 }
 
 /* Plans a batch that keeps its buffers as slots. False if it needs some and none can be had. */
-bool io_staging_keep(struct pinned_io *io)
+bool io_staging_reserve(struct pinned_io *io)
 {
 	unsigned int wanted = io_plan(io, IO_BUFFER_SIZE);
 	struct io_engine *engine = io->engine;
@@ -301,38 +299,41 @@ bool io_staging_keep(struct pinned_io *io)
 	if (!wanted)
 		return true;
 	budget = staging_budget(io->pool);
-	staging_refit(engine, budget);
+	staging_drop_stale(engine, budget);
 	if (!slots_claim(io, wanted, budget))
 		return false;
 	staging_grow(engine, budget);
 	io_lock(engine);
 	while (staging->idle && order->slot_count < io->staging_share &&
-	       staging->kept + 1 < staging->count) {
+	       staging->reserved + 1 < staging->count) {
 		order->slots[order->slot_count++] = io_staging_take_locked(engine);
-		staging->kept++;
+		staging->reserved++;
 	}
 	io_unlock(engine);
 	if (order->slot_count)
 		batch_fit(io);
 	else
-		staging_leave(io);
+		io_staging_release(io);
 	return order->slot_count;
 }
 
-void io_staging_leave_locked(struct pinned_io *io)
+void io_staging_release_locked(struct pinned_io *io)
 {
 	struct io_staging *staging = &io->engine->staging;
 	struct io_order *order = &io->order;
 
 	if (!io->staging_share)
 		return;
-	staging->kept -= order->slot_count;
+	staging->reserved -= order->slot_count;
 	while (order->slot_count)
 		io_staging_put_locked(io->engine, order->slots[--order->slot_count]);
-	if (io->staging_kept)
-		staging->ordered_demand -= io->staging_share;
-	else
-		staging->shared_demand -= io->staging_share;
+	*io->staging_demand -= io->staging_share;
 	io->staging_share = 0;
-	staging->users--;
+}
+
+void io_staging_release(struct pinned_io *io)
+{
+	io_lock(io->engine);
+	io_staging_release_locked(io);
+	io_unlock(io->engine);
 }

@@ -117,11 +117,10 @@ static int piece_ring_descriptor(const struct io_job *job, const struct io_piece
 	return file->buffered_fd;
 }
 
-static void job_try_ring(struct io_job *job, struct io_request *requests)
+/* Makes a request of each piece and stages a write's bytes. True if a ring should try any. */
+static bool requests_prepare(const struct io_job *job, struct io_request *request)
 {
 	struct io_walk walk = io_walk_start(job);
-	struct io_request *request = requests;
-	struct pinned_io *io = job->io;
 	struct io_piece piece;
 	bool any = false;
 
@@ -134,25 +133,10 @@ static void job_try_ring(struct io_job *job, struct io_request *requests)
 			.staged = piece.staged,
 		};
 		any |= request->fd >= 0;
+		if (job->io->write && piece.staged && !piece.range->target)
+			memcpy(request->memory, piece.data, piece.size);
 	}
-	if (!any || io->no_uring)
-		return;
-	if (io->write)
-		pthread_rwlock_rdlock(&io->write_lock);
-	io_rings_run(job, requests);
-	if (io->write)
-		pthread_rwlock_unlock(&io->write_lock);
-}
-
-static void job_gather(struct io_job *job)
-{
-	struct io_walk walk = io_walk_start(job);
-	struct io_piece piece;
-
-	while (io_walk_next(&walk, &piece)) {
-		if (piece.staged && !piece.range->target)
-			memcpy(piece_memory(job, &piece), piece.data, piece.size);
-	}
+	return any;
 }
 
 /* Pieces in device memory go only as far as the staging buffer, or come from it. */
@@ -166,10 +150,14 @@ int io_job_transfer(struct io_job *job)
 
 	if (job->staged)
 		job->paths |= PINNED_IO_PATH_STAGED;
-	if (job->staged && io->write)
-		job_gather(job);
 	memset(requests, 0, job->count * sizeof(*requests));
-	job_try_ring(job, requests);
+	if (requests_prepare(job, requests) && !io->no_uring) {
+		if (io->write)
+			pthread_rwlock_rdlock(&io->write_lock);
+		io_rings_run(job, requests);
+		if (io->write)
+			pthread_rwlock_unlock(&io->write_lock);
+	}
 	for (; io_walk_next(&walk, &piece); request++) {
 		int err = io->error;
 
