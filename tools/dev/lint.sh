@@ -48,7 +48,6 @@ fi
 
 match '\.(c|h|cc|cpp|cu|py|pyi|sh|mk)$' '\.mod\.c$' && check licence "${matched[@]}"
 match '\.(c|h|cc|cpp|cu)$' '\.mod\.c$' && check clang-format --dry-run -Werror "${matched[@]}"
-match '^lib/.*\.(c|h|cc|cpp)$' && check tools/dev/check-layers.sh "${matched[@]}"
 match '\.c$' '^kmod/' && check tidy "${matched[@]}"
 match '\.sh$|^\.ci/run$' && check shellcheck -x "${matched[@]}"
 if match '\.pyi?$'; then

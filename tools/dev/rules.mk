@@ -16,7 +16,7 @@ TEST_DEBS += clang-format clang-tidy shellcheck python3 python3-venv python3-dev
 # Pinned, since each release formats and objects a little differently.
 TEST_PIPS += ruff==0.17.8 mypy==2.5.0 pytest
 
-.PHONY: setup setup-build lint-files lint-werror lint-kmod
+.PHONY: setup setup-build lint-files lint-werror lint-layers lint-kmod
 
 setup-build:
 	@tools/dev/install-debs.sh $(sort $(BUILD_DEBS))
@@ -33,6 +33,11 @@ lint-files:
 
 lint-werror:
 	@$(MAKE) -s -j$(JOBS) BUILD=$(BUILD)/werror WERROR=1 all test-programs $(BUILD)/werror/gather.so
+
+LAYER_OBJECTS := $(patsubst %.c,$(BUILD)/layers/%.o,$(wildcard lib/*/*.c))
+lint-layers:
+	@$(MAKE) -s -j$(JOBS) BUILD=$(BUILD)/layers CFLAGS='-O0 -g' $(LAYER_OBJECTS)
+	@$(PYTHON) tools/dev/check_layers.py $(LAYER_OBJECTS)
 
 lint:
 	@MAKE='$(MAKE)' tests/run.sh checks lint lint-files lint-werror lint-kmod $(LINT_TARGETS)
