@@ -254,7 +254,7 @@ WORKLOADS: dict[str, Callable[[bool, Path], Figures]] = {
 
 def main(variant: str, folder: str, *names: str) -> None:
     if variant != "stock":
-        pinned.torch.install(device=variant == "device")
+        pinned.torch.install(device=variant == "device", strict=True)
     results = {}
     for name in names:
         results[name] = WORKLOADS[name](variant != "stock", Path(folder))
