@@ -75,6 +75,10 @@ typedef enum {
 	CU_MEM_ALLOC_GRANULARITY_MINIMUM = 0,
 } CUmemAllocationGranularity_flags;
 
+typedef enum {
+	CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR = 1,
+} CUmemAllocationHandleType;
+
 enum {
 	CU_EVENT_BLOCKING_SYNC = 1,
 	CU_EVENT_DISABLE_TIMING = 2,

@@ -13,6 +13,7 @@
 typedef struct CUgraphExec_st *CUgraphExec;
 
 #define CUDA_ERROR_ILLEGAL_STATE ((CUresult)401)
+#define CUDA_ERROR_NOT_FOUND ((CUresult)500)
 #define CUDA_ERROR_ILLEGAL_ADDRESS ((CUresult)700)
 #define CUDA_ERROR_PEER_ACCESS_UNSUPPORTED ((CUresult)217)
 #define CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED ((CUresult)704)
@@ -56,6 +57,12 @@ typedef struct CUgraphExec_st *CUgraphExec;
 	X(, cuMemAllocHost_v2, (void **, size_t)) \
 	X(, cuMemFreeHost, (void *)) \
 	X(, cuMemHostGetFlags, (unsigned int *, void *)) \
+	X(, cuMemGetAddressRange_v2, (CUdeviceptr *, size_t *, CUdeviceptr)) \
+	X(, cuMemRetainAllocationHandle, (CUmemGenericAllocationHandle *, void *)) \
+	X(, cuMemExportToShareableHandle, (void *, CUmemGenericAllocationHandle, \
+		CUmemAllocationHandleType, unsigned long long)) \
+	X(, cuMemImportFromShareableHandle, (CUmemGenericAllocationHandle *, void *, \
+		CUmemAllocationHandleType)) \
 	X(, cuPointerGetAttribute, (void *, CUpointer_attribute, CUdeviceptr))
 
 /* clang-format on */
@@ -86,6 +93,7 @@ CUDA_ALL(CUDA_DECLARE)
 #define cuMemAllocHost cuMemAllocHost_v2
 #define cuMemAlloc cuMemAlloc_v2
 #define cuMemFree cuMemFree_v2
+#define cuMemGetAddressRange cuMemGetAddressRange_v2
 #define cuMemGetInfo cuMemGetInfo_v2
 #define cuMemHostGetDevicePointer cuMemHostGetDevicePointer_v2
 #define cuMemHostRegister cuMemHostRegister_v2

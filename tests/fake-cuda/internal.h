@@ -226,6 +226,9 @@ struct backing {
 	uint64_t physical;
 	unsigned char **chunks; /* a device's, each made when first written */
 	uintptr_t pages; /* the host's */
+	bool exportable;
+	unsigned char *shared; /* once exported or imported, a mapping of @fd replaces the chunks */
+	int fd;
 };
 
 enum area_kind {
@@ -249,6 +252,8 @@ struct area {
 extern void *areas, *reservations;
 
 CUresult backing_new(int device, size_t size, struct backing **backing);
+/* Moves the contents to the file @fd, which the backing keeps. */
+CUresult backing_share(struct backing *backing, int fd);
 void backing_put(struct backing *backing);
 /* The bytes at @offset; shortens *@size to what is contiguous. */
 unsigned char *backing_bytes(struct backing *backing, size_t offset, size_t *size, bool write);

@@ -6,6 +6,8 @@
  */
 #include <search.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "internal.h"
 
@@ -49,6 +51,23 @@ CUresult backing_new(int device, size_t size, struct backing **backing)
 	return CUDA_SUCCESS;
 }
 
+CUresult backing_share(struct backing *backing, int fd)
+{
+	long mapped = syscall(SYS_mmap, 0L, backing->size, (long)(PROT_READ | PROT_WRITE),
+			      (long)MAP_SHARED, (long)fd, 0L);
+
+	if (mapped == -1) {
+		close(fd);
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	}
+	backing->shared = (unsigned char *)mapped;
+	backing->fd = fd;
+	for (size_t i = 0; backing->chunks && i * CHUNK < backing->size; i++)
+		if (backing->chunks[i])
+			memcpy(backing->shared + i * CHUNK, backing->chunks[i], CHUNK);
+	return CUDA_SUCCESS;
+}
+
 void backing_put(struct backing *backing)
 {
 	if (--backing->refs)
@@ -56,6 +75,10 @@ void backing_put(struct backing *backing)
 	*backing_account(backing->device) -= backing->size;
 	if (backing->pages)
 		os_unmap(backing->pages, backing->size);
+	if (backing->shared) {
+		os_unmap((uintptr_t)backing->shared, backing->size);
+		close(backing->fd);
+	}
 	for (size_t i = 0; backing->chunks && i * CHUNK < backing->size; i++)
 		free(backing->chunks[i]);
 	free(backing->chunks);
@@ -69,6 +92,8 @@ unsigned char *backing_bytes(struct backing *backing, size_t offset, size_t *siz
 
 	if (backing->pages)
 		return (unsigned char *)backing->pages + offset;
+	if (backing->shared)
+		return backing->shared + offset;
 	if (*size > CHUNK - within)
 		*size = CHUNK - within;
 	if (backing->chunks && backing->chunks[index])
@@ -205,6 +230,24 @@ CUresult cuMemGetInfo(size_t *free_bytes, size_t *total)
 	TRY(context_current(&device));
 	*free_bytes = device_free_bytes(device);
 	*total = switches.memory;
+	return CUDA_SUCCESS;
+}
+
+/* For mapped memory that is one mapping, not the whole reservation. */
+CUresult cuMemGetAddressRange(CUdeviceptr *start, size_t *size, CUdeviceptr ptr)
+{
+	const struct area *area;
+	int device;
+
+	ENTER(cuMemGetAddressRange_v2);
+	TRY(context_current(&device));
+	area = area_at(ptr);
+	if (!area)
+		return CUDA_ERROR_NOT_FOUND;
+	if (start)
+		*start = area->span.start;
+	if (size)
+		*size = area->span.size;
 	return CUDA_SUCCESS;
 }
 

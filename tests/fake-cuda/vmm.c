@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: MIT
 /* Virtual memory management: address ranges, physical handles and mappings. */
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -86,10 +88,19 @@ CUresult cuMemAddressFree(CUdeviceptr ptr, size_t size)
 	return CUDA_SUCCESS;
 }
 
+/* Takes over a reference to @backing. */
+static CUmemGenericAllocationHandle allocation_new(struct backing *backing)
+{
+	struct allocation *allocation = handle_new(HANDLE_MEMORY, sizeof(*allocation));
+
+	allocation->backing = backing;
+	state.handles++;
+	return (uintptr_t)allocation;
+}
+
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
 		     const CUmemAllocationProp *prop, unsigned long long flags)
 {
-	struct allocation *allocation;
 	struct backing *backing;
 	int device;
 
@@ -99,11 +110,72 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
 		return CUDA_ERROR_INVALID_VALUE;
 	TRY(location_device(prop->location, &device));
 	TRY(backing_new(device, size, &backing));
-	allocation = handle_new(HANDLE_MEMORY, sizeof(*allocation));
-	allocation->backing = backing;
-	state.handles++;
-	*handle = (uintptr_t)allocation;
+	backing->exportable = device != ON_HOST &&
+			      prop->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+	*handle = allocation_new(backing);
 	return CUDA_SUCCESS;
+}
+
+CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void *ptr)
+{
+	const struct area *area;
+
+	ENTER(cuMemRetainAllocationHandle);
+	TRY(vmm_check(__func__));
+	area = area_at((uintptr_t)ptr);
+	if (!area || area->kind != AREA_MAPPED)
+		return CUDA_ERROR_INVALID_VALUE;
+	area->backing->refs++;
+	*handle = allocation_new(area->backing);
+	return CUDA_SUCCESS;
+}
+
+CUresult cuMemExportToShareableHandle(void *exported, CUmemGenericAllocationHandle handle,
+				      CUmemAllocationHandleType type, unsigned long long flags)
+{
+	struct allocation *allocation = (struct allocation *)(uintptr_t)handle;
+	struct backing *backing;
+	int fd;
+
+	ENTER(cuMemExportToShareableHandle);
+	TRY(vmm_check(__func__));
+	TRY(handle_check(HANDLE_MEMORY, allocation));
+	backing = allocation->backing;
+	if (flags || type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR || !backing->exportable)
+		return CUDA_ERROR_INVALID_VALUE;
+	if (!backing->shared) {
+		fd = memfd_create("fake-cuda", MFD_CLOEXEC);
+		if (fd < 0 || ftruncate(fd, (off_t)backing->size)) {
+			close(fd);
+			return CUDA_ERROR_OUT_OF_MEMORY;
+		}
+		TRY(backing_share(backing, fd));
+	}
+	fd = fcntl(backing->fd, F_DUPFD_CLOEXEC, 0);
+	*(int *)exported = fd;
+	return fd < 0 ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+
+/* The memory is taken to be device 0's, and counts against it once more. */
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *exported,
+					CUmemAllocationHandleType type)
+{
+	int fd = (int)(intptr_t)exported;
+	struct backing *backing;
+	struct stat file;
+	CUresult result;
+
+	ENTER(cuMemImportFromShareableHandle);
+	TRY(vmm_check(__func__));
+	if (type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR || fstat(fd, &file))
+		return CUDA_ERROR_INVALID_VALUE;
+	TRY(backing_new(0, file.st_size, &backing));
+	result = backing_share(backing, fcntl(fd, F_DUPFD_CLOEXEC, 0));
+	if (result)
+		backing_put(backing);
+	else
+		*handle = allocation_new(backing);
+	return result;
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle)

@@ -206,6 +206,44 @@ static void handles_map_whole_and_may_alias(void **state)
 	expect_ok(cuMemAddressFree(base, 8 * GRANULE));
 }
 
+static void mappings_are_found_and_exported_one_by_one(void **state)
+{
+	const CUmemAllocationHandleType as_fd = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+	CUmemAllocationProp prop = memory_on(CU_MEM_LOCATION_TYPE_DEVICE);
+	CUmemGenericAllocationHandle handle;
+	CUdeviceptr base, start;
+	size_t size;
+	int fd;
+
+	prop.requestedHandleTypes = as_fd;
+	assert_cuda(cuMemAddressReserve(&base, 5 * GRANULE, 0, 0, 0));
+	for (size_t i = 0; i < 2; i++) {
+		assert_cuda(cuMemCreate(&handle, (i + 1) * GRANULE, &prop, 0));
+		assert_cuda(cuMemMap(base + i * GRANULE, (i + 1) * GRANULE, 0, handle, 0));
+		assert_cuda(cuMemRelease(handle));
+	}
+	range_open(base, 3 * GRANULE, CU_MEM_LOCATION_TYPE_DEVICE);
+	gpu_fill((void *)(base + GRANULE), 2 * GRANULE, 5);
+
+	assert_cuda(cuMemGetAddressRange(&start, &size, base + 2 * GRANULE + 1));
+	expect(start, base + GRANULE);
+	expect(size, 2 * GRANULE);
+	assert_cuda(cuMemRetainAllocationHandle(&handle, (void *)start));
+	assert_cuda(cuMemExportToShareableHandle(&fd, handle, as_fd, 0));
+	expect_ok(cuMemRelease(handle));
+	expect_ok(cuMemUnmap(base, 3 * GRANULE));
+
+	/* The descriptor alone keeps the memory. */
+	assert_cuda(cuMemImportFromShareableHandle(&handle, (void *)(intptr_t)fd, as_fd));
+	close(fd);
+	assert_cuda(cuMemMap(base + 3 * GRANULE, size, 0, handle, 0));
+	expect_ok(cuMemRelease(handle));
+	range_open(base + 3 * GRANULE, size, CU_MEM_LOCATION_TYPE_DEVICE);
+	expect(gpu_matches((void *)(base + 3 * GRANULE), size, 5), true);
+	expect_ok(cuMemUnmap(base + 3 * GRANULE, size));
+	expect_ok(cuMemAddressFree(base, 5 * GRANULE));
+}
+
 static void child_reads(void *memory)
 {
 	assert_that(pattern_matches(memory, GRANULE, 4));
@@ -239,6 +277,7 @@ void contract_memory_run(void)
 		CONTRACT(pinned_copies_are_late_and_unregistering_waits),
 		CONTRACT(plain_device_memory),
 		CONTRACT(handles_map_whole_and_may_alias),
+		CONTRACT(mappings_are_found_and_exported_one_by_one),
 		CONTRACT(the_driver_can_create_host_memory),
 	};
 
