@@ -86,13 +86,17 @@ static int range_populate(const struct fault *fault, size_t at, size_t size)
 
 /*
  * Shared memory gets huge pages by default only through MADV_COLLAPSE, which
- * needs one small page in each to start from. Putting that in the file rather
- * than the mapping spares the kernel a page table to take down again.
+ * needs one small page in each to start from. Writing that to the file, whose
+ * pages here are new, spares the kernel a page table to take down again.
+ *
+ * fallocate() must not be used instead. Where shmem_enabled gives it a huge page,
+ * that page is not marked as filled, and some kernels map it all the same and then
+ * zero it when a second mapping first reads it.
  */
 static bool range_collapse(const struct fault *fault, size_t at, size_t size)
 {
 	for (size_t i = 0; i < size; i += HUGE_PAGE) {
-		if (file_allocate(fault, at + i, SMALL_PAGE))
+		if (pwrite(fault->store->fd, "", 1, (off_t)(fault->offset + at + i)) != 1)
 			return false;
 	}
 	return !madvise(fault->addr + at, size, MADV_COLLAPSE);
@@ -110,14 +114,13 @@ static bool page_faults_huge(const struct fault *fault, size_t at)
 
 static size_t range_make_huge(const struct fault *fault, size_t at, size_t size)
 {
-	bool can_collapse = fault->can_collapse;
 	size_t huge = 0;
 
-	if (can_collapse && range_collapse(fault, at, size))
+	if (fault->collapse_first && range_collapse(fault, at, size))
 		return size;
 	for (size_t i = at; i < at + size; i += HUGE_PAGE) {
-		if ((can_collapse && range_collapse(fault, i, HUGE_PAGE)) ||
-		    page_faults_huge(fault, i))
+		if (page_faults_huge(fault, i) ||
+		    (fault->can_collapse && range_collapse(fault, i, HUGE_PAGE)))
 			huge += HUGE_PAGE;
 	}
 	return huge;
@@ -189,6 +192,9 @@ int fault_begin(struct fault *fault)
 	if (!fault->can_collapse)
 		madvise(fault->addr, fault->size,
 			fault->want_huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+	/* If a write gets a huge page, it zeroes that under the file's lock, one thread at a time.
+	 */
+	fault->collapse_first = fault->can_collapse && !page_faults_huge(fault, 0);
 	return 0;
 }
 

@@ -26,7 +26,7 @@ struct fault {
 
 	struct job job;
 	size_t chunk;
-	bool can_collapse;
+	bool can_collapse, collapse_first;
 	_Atomic size_t promised, huge_bytes;
 	atomic_int failure;
 };

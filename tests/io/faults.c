@@ -73,7 +73,8 @@ ssize_t pread(int fd, void *data, size_t size, off_t offset)
 
 ssize_t pwrite(int fd, const void *data, size_t size, off_t offset)
 {
-	int error = fault_choose(fd, &size, offset);
+	/* A pool writes to its own memory files too. Unlike others, those can still be sealed. */
+	int error = fcntl(fd, F_GET_SEALS) & F_SEAL_SEAL ? fault_choose(fd, &size, offset) : 0;
 
 	return error ? fail_with(error) : NEXT(pwrite)(fd, data, size, offset);
 }

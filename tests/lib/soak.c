@@ -40,9 +40,9 @@ static void child_check(void *arg)
 	}
 }
 
-static const char *const system_faults[] = { "malloc",	"calloc",	  "mmap",
-					     "madvise", "ftruncate",	  "fallocate",
-					     "mbind",	"pthread_create", "open" };
+static const char *const system_faults[] = { "malloc",	       "calloc",    "mmap",   "madvise",
+					     "ftruncate",      "fallocate", "pwrite", "mbind",
+					     "pthread_create", "open" };
 static const char *const driver_faults[] = { "cuMemHostRegister", "cuMemCreate", "cuMemMap",
 					     "cuMemSetAccess", "cuMemAddressReserve" };
 

@@ -80,6 +80,40 @@ static void the_gpu_sees_what_other_processes_write(void **state)
 	assert_ok(pinned_pool_destroy(pool));
 }
 
+static void child_reads(void *data)
+{
+	assert_true(pattern_matches(data, SIZE, 1));
+}
+
+/* Some kernels zero a huge page, for all who map it, when a second mapping first reads it. */
+static void a_forked_child_that_only_reads_a_block_loses_nothing(void **state)
+{
+	struct pinned_pool *pool = host_pool(NULL);
+	void *block = block_new(pool, SIZE);
+
+	pattern_fill(block, SIZE, 1);
+	child_join(child_start(child_reads, block));
+	assert_true(pattern_matches(block, SIZE, 1));
+	assert_ok(pinned_pool_destroy(pool));
+}
+
+static void an_importer_that_only_reads_a_region_loses_nothing(void **state)
+{
+	struct pinned_pool *pool = host_pool(NULL);
+	struct pinned_shared *shared = shared_new(pool, SIZE), *imported;
+	int fd;
+
+	pattern_fill(pinned_shared_data(shared), SIZE, 1);
+	assert_ok(pinned_shared_export(shared, &fd));
+	assert_ok(pinned_shared_import(NULL, fd, &imported));
+	close(fd);
+	assert_true(pattern_matches(pinned_shared_data(imported), SIZE, 1));
+	assert_true(pattern_matches(pinned_shared_data(shared), SIZE, 1));
+	assert_ok(pinned_shared_close(imported));
+	assert_ok(pinned_shared_close(shared));
+	assert_ok(pinned_pool_destroy(pool));
+}
+
 static void close_waits_for_recorded_work(void **state)
 {
 	struct pinned_pool *pool = host_pool(NULL);
@@ -167,6 +201,8 @@ int main(void)
 	static const struct CMUnitTest tests[] = {
 		fake_test(a_region_is_zeroed_registered_and_sealed),
 		fake_test(the_gpu_sees_what_other_processes_write),
+		fake_test(a_forked_child_that_only_reads_a_block_loses_nothing),
+		fake_test(an_importer_that_only_reads_a_region_loses_nothing),
 		fake_test(close_waits_for_recorded_work),
 		fake_test(close_is_refused_while_a_graph_uses_the_region),
 		fake_test(bad_sizes_pools_and_descriptors_are_refused),

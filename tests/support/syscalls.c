@@ -37,6 +37,7 @@
 	X(fopen, FILE *, NULL, (const char *a, const char *b), (a, b)) \
 	X(read, ssize_t, -1, (int a, void *b, size_t c), (a, b, c)) \
 	X(write, ssize_t, -1, (int a, const void *b, size_t c), (a, b, c)) \
+	X(pwrite, ssize_t, -1, (int a, const void *b, size_t c, off_t d), (a, b, c, d)) \
 	X(ioctl, int, -1, (int a, unsigned long b, void *c), (a, b, c)) \
 	X(fcntl, int, -1, (int a, int b, long c), (a, b, c))
 

@@ -9,7 +9,7 @@
 # `source` and `systemd` give the folder of that unpacked package instead.
 # Kernels are only ever unpacked, never installed on this machine.
 #
-# usage: kernels.sh debug | 6.1 | 6.12 | source | systemd
+# usage: kernels.sh debug | 6.1 | 6.1.0-47 | 6.12 | source | systemd
 set -euo pipefail
 
 here=$(dirname "$(readlink -f "$0")")
@@ -78,8 +78,9 @@ once() {
 stock_unpack() {
 	local suffix=$1 dir=$2 image headers support release
 
-	image=$(package_depends "linux-image-$suffix" '^linux-image')
-	headers=$(package_depends "linux-headers-$suffix" '^linux-headers')
+	# A series' package only points to its newest release.
+	image=$(package_depends "linux-image-$suffix" '^linux-image') || image=linux-image-$suffix
+	headers=${image/image/headers}
 	mapfile -t support < <(package_depends "$headers" '^linux-(headers|kbuild)')
 	release=${image#linux-image-}
 	say "unpacking $image"
@@ -165,11 +166,12 @@ export PATH=$PATH:/usr/sbin:/sbin
 case ${1-} in
 debug) debug_prepare ;;
 6.1) stock_prepare amd64 ;;
+6.1.0-47) stock_prepare 6.1.0-47-amd64 ;;
 6.12) stock_prepare 6.12-amd64 ;;
 source) source_prepare ;;
 systemd) systemd_prepare ;;
 *)
-	say "usage: kernels.sh debug | 6.1 | 6.12 | source | systemd"
+	say "usage: kernels.sh debug | 6.1 | 6.1.0-47 | 6.12 | source | systemd"
 	exit 2
 	;;
 esac

@@ -33,7 +33,7 @@ function result(verdict, name, note) {
 
 /^\[ RUN      \] / { running = $4; output = ""; next }
 running != "" && /^\[       OK \] / { result("ok", running, ""); next }
-/^failed: / { output = output "       " $0 "\n"; result("FAIL", $2, ""); next }
+/failed: [^ ]+ \(status [0-9]+\)$/ { output = output "       " $0 "\n"; result("FAIL", $(NF - 2), ""); next }
 /^skipped: / { why = $0; sub(/^skipped: [^ ]* /, "", why); result("skip", running, " (" why ")"); next }
 
 /^note: / { print "     " substr($0, 7); next }

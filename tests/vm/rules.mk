@@ -4,15 +4,16 @@
 # A guest is PLAN@KERNEL, with a plan from tests/vm/plans; "build" needs none.
 # Logs stay in $(BUILD)/vm/GUEST.
 
-GUESTS ?= module@debug module@6.1 module@6.12 library@6.1 library@6.12 hosts@6.1 hosts@6.12 build
+GUESTS ?= module@debug settings@6.1.0-47 module@6.1 module@6.12 library@6.1 library@6.12 \
+	hosts@6.1 hosts@6.12 build
 
 VM := $(BUILD)/tests/vm
 VM_SELFTESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/vm/selftests/test_*.c))
 VM_TOOLS := $(VM)/selftests/lease_hold $(VM)/selftests/bench_lease
 VM_HOSTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/vm/hosts/test_*.c))
 VM_FILES = $(VM_SELFTESTS) $(VM_TOOLS) $(VM_HOSTS) $(CLI) $(BUILD)/$(LIB_SONAME) $(FAKE_CUDA) \
-	$(addprefix $(BUILD)/tests/,lib/test_contract lib/soak io/test_ranges io/test_paths \
-	io/test_shared)
+	$(addprefix $(BUILD)/tests/,lib/test_contract lib/test_shared lib/soak io/test_ranges \
+	io/test_paths io/test_shared)
 VM_RUN = BUILD=$(BUILD) ONLY='$(ONLY)' VM_FILES='$(strip $(VM_FILES))' tests/vm/run.sh
 
 .PHONY: test-kmod bench-kmod vm-files vm-setup
