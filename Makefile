@@ -5,6 +5,7 @@
 #   $(LIB_SHARED)          the shipped library; link to it with $(LINK_SHARED)
 #   $(LIB_INTERNAL)        its objects with internal names visible; add $(LIB_LDLIBS)
 #   SANITIZE=address,undefined or thread, together with a BUILD of its own
+#   DEBUG=1                adds pool_verify(); SANITIZE implies it
 # and adds its own targets as prerequisites of all, install, lint, bench and test-gpu.
 
 BUILD ?= build
@@ -18,6 +19,7 @@ MANDIR ?= $(DATADIR)/man
 VERSION := $(shell sed -n 's/^\#define PINNED_VERSION "\(.*\)"/\1/p' lib/include/pinned.h)
 
 CFLAGS ?= -O2 -g
+DEBUG ?= $(SANITIZE)
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla \
 	-Wno-unused-parameter $(if $(WERROR),-Werror)
 BASE_CPPFLAGS := -D_GNU_SOURCE -Ilib/include -Ilib -Ikmod

@@ -1,6 +1,9 @@
 # SPDX-License-Identifier: MIT
 
-LIB_SOURCES := $(wildcard $(patsubst %,lib/%/*.c,base sys pool host device io))
+LIB_SOURCES := $(wildcard $(patsubst %,lib/%/*.c,base sys gpu supply host device arena block \
+	cache pool shared io api))
+LIB_SOURCES := $(filter-out $(if $(DEBUG),,lib/pool/verify.c),$(LIB_SOURCES))
+LIB_MAPS := lib/libpinned.map $(if $(DEBUG),lib/debug.map)
 LIB_OBJECTS := $(LIB_SOURCES:%.c=$(BUILD)/%.o)
 # The sources do without a library whose header is missing. Asked late, as set-up may install it.
 if_header = $(shell $(CC) $(CPPFLAGS) $(CFLAGS) -E -include $(1) -x c /dev/null >/dev/null 2>&1 && echo $(2))
@@ -32,8 +35,8 @@ $(BUILD)/lib/sys/numa.o $(BUILD)/lib/io/ring.o: $(BUILD)/optional-libs
 .PHONY: FORCE
 
 # nodelete: thread exit, process exit and CUDA's graphs call back into the library.
-$(BUILD)/libpinned.so.$(VERSION): $(LIB_OBJECTS) lib/libpinned.map
-	$(LINK) -shared -Wl,-soname,$(LIB_SONAME) -Wl,--version-script=lib/libpinned.map \
+$(BUILD)/libpinned.so.$(VERSION): $(LIB_OBJECTS) $(LIB_MAPS)
+	$(LINK) -shared -Wl,-soname,$(LIB_SONAME) $(LIB_MAPS:%=-Wl,--version-script=%) \
 		-Wl,-z,nodelete -o $@ $(LIB_OBJECTS) $(LIB_LDLIBS)
 
 $(LIB_SHARED): $(BUILD)/libpinned.so.$(VERSION)

@@ -14,6 +14,7 @@
 #define GIB ((size_t)1 << 30)
 #define SMALL_PAGE (4 * KIB)
 #define HUGE_PAGE (2 * MIB)
+#define CACHE_LINE 64
 
 #define NS_PER_US ((uint64_t)1000)
 #define NS_PER_MS ((uint64_t)1000000)

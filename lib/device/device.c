@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: MIT
-/* The device as a pool's source: virtual memory where the driver has it, else cuMemAlloc. */
+#include "device/device.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/error.h"
 #include "base/size.h"
-#include "pool/source.h"
-#include "sys/vmm.h"
+#include "gpu/vmm.h"
 
 #define RESERVE_STEP (256 * MIB)
 /* Spare addresses let the pool keep growing in one piece after trims have left holes. */
@@ -36,11 +36,11 @@ static int device_context(struct source *source, CUcontext *ctx)
 }
 
 static int device_configure(struct source *source, const struct settings *settings,
-			    struct appetite *appetite)
+			    struct increments *increments)
 {
 	struct device *device = device_of(source);
 
-	*appetite = (struct appetite){
+	*increments = (struct increments){
 		.unit = device->piece,
 		.reserve_step = device->vmm ? RESERVE_STEP : SIZE_MAX / 2,
 		.reserve_threads = 1,
@@ -48,7 +48,8 @@ static int device_configure(struct source *source, const struct settings *settin
 	return 0;
 }
 
-static int device_supply(struct source *source, const struct config *config, struct supply *supply)
+static int device_available(struct source *source, const struct config *config,
+			    struct availability *memory)
 {
 	struct device *device = device_of(source);
 	struct cuda_scope scope;
@@ -56,19 +57,19 @@ static int device_supply(struct source *source, const struct config *config, str
 
 	if (err)
 		return err;
-	err = cuda_check(cuda.mem_info(&supply->available, &supply->total), "cuMemGetInfo");
+	err = cuda_check(cuda.mem_info(&memory->available, &memory->total), "cuMemGetInfo");
 	cuda_leave(&scope);
 	if (!err)
-		snprintf(supply->limit, sizeof(supply->limit), "the %s of device %d",
-			 SIZE_TEXT(supply->total), device->ordinal);
+		snprintf(memory->limit, sizeof(memory->limit), "the %s of device %d",
+			 SIZE_TEXT(memory->total), device->ordinal);
 	return err;
 }
 
-static uintptr_t device_frontier(struct source *source, unsigned int generation)
+static uintptr_t device_next_address(struct source *source, unsigned int generation)
 {
 	struct vmm *vmm = device_of(source)->vmm;
 
-	return vmm ? vmm_frontier(vmm) : 0;
+	return vmm ? vmm_next_address(vmm) : 0;
 }
 
 static int malloc_grow(struct device *device, struct growth *growth)
@@ -114,13 +115,13 @@ static int malloc_release(struct device *device, const struct extent *extent)
 static int device_grow(struct source *source, struct growth *growth)
 {
 	struct device *device = device_of(source);
-	struct supply supply;
+	struct availability memory;
 
-	if (growth->size >= CHECK_FROM && !device_supply(source, &growth->config, &supply) &&
-	    growth->size > supply.available)
+	if (growth->size >= CHECK_FROM && !device_available(source, &growth->config, &memory) &&
+	    growth->size > memory.available)
 		return error_set(ENOMEM, "%s more is wanted, and %s is free of %s",
-				 SIZE_TEXT(growth->size), SIZE_TEXT(supply.available),
-				 supply.limit);
+				 SIZE_TEXT(growth->size), SIZE_TEXT(memory.available),
+				 memory.limit);
 
 	growth->obtained = (struct obtained){
 		.backend = device->vmm ? PINNED_BACKEND_DEVICE_VMM : PINNED_BACKEND_DEVICE_MALLOC,
@@ -217,8 +218,8 @@ static void device_destroy(struct source *source)
 static const struct source_ops device_ops = {
 	.context = device_context,
 	.configure = device_configure,
-	.supply = device_supply,
-	.frontier = device_frontier,
+	.available = device_available,
+	.next_address = device_next_address,
 	.grow = device_grow,
 	.release = device_release,
 	.map = device_map,
@@ -262,22 +263,13 @@ static int device_open_vmm(struct device *device)
 	return vmm_create(&config, &device->vmm);
 }
 
-int pinned_device_pool_create(int ordinal, const struct pinned_device_opts *user_opts,
-			      struct pinned_pool **pool)
+int device_create(int ordinal, const struct settings *settings, struct source **source)
 {
-	struct pinned_device_opts opts;
-	struct settings settings;
 	struct device *device;
 	bool has_vmm;
 	int err;
 
-	if (!pool)
-		return error_null("the result pointer");
-	*pool = NULL;
-	err = sized_read(&opts, sizeof(opts), user_opts) ?: settings_load(&settings, opts.settings);
-	if (err)
-		return err;
-	if (settings.cuda == SETTING_CUDA_OFF)
+	if (settings->cuda == SETTING_CUDA_OFF)
 		return error_set(ENODEV, "a device pool needs CUDA, but the settings say cuda:off");
 
 	device = calloc(1, sizeof(*device));
@@ -298,12 +290,12 @@ int pinned_device_pool_create(int ordinal, const struct pinned_device_opts *user
 		return err;
 	}
 
-	err = pool_create(&device->source, &settings, pool);
-	if (!err && !has_vmm) {
+	if (!has_vmm) {
 		error_format("device %d has no virtual memory management", ordinal);
-		pool_fallback(
-			*pool, PINNED_FALLBACK_VMM, PINNED_LOG_WARNING,
+		fallback_take(
+			&device->source.fallbacks, PINNED_FALLBACK_VMM, PINNED_LOG_WARNING,
 			"using cuMemAlloc, which fragments more; a newer driver or GPU avoids this");
 	}
-	return err;
+	*source = &device->source;
+	return 0;
 }

@@ -52,17 +52,18 @@ int backend_check(const struct settings *settings)
 	return 0;
 }
 
-void backend_appetite(struct host *host, const struct settings *settings, struct appetite *appetite)
+void backend_increments(struct host *host, const struct settings *settings,
+			struct increments *increments)
 {
-	*appetite = (struct appetite){ SOURCE_GRAIN, RESERVE_STEP, RESERVE_THREADS };
+	*increments = (struct increments){ SOURCE_GRAIN, RESERVE_STEP, RESERVE_THREADS };
 	if (settings->backend == PINNED_BACKEND_DRIVER)
-		appetite->reserve_threads = 1;
+		increments->reserve_threads = 1;
 	if (!kind_is_allowed(settings, STORE_GIANT) || !limits_hugetlb_total(GIB))
 		return;
 	if (settings->backend == PINNED_BACKEND_HUGETLB && !limits_hugetlb_total(2 * MIB))
-		appetite->unit = GIB;
-	if (appetite->unit == GIB || limits_hugetlb(&host->cgroups, GIB, -1))
-		appetite->reserve_step = GIB;
+		increments->unit = GIB;
+	if (increments->unit == GIB || limits_hugetlb(&host->cgroups, GIB, -1))
+		increments->reserve_step = GIB;
 }
 
 /* Pages that were set aside in the module or for hugetlb. */
@@ -78,7 +79,8 @@ static uint64_t set_aside(struct host *host, const struct settings *settings, in
 	return bytes;
 }
 
-int backend_supply(struct host *host, const struct settings *settings, struct supply *supply)
+int backend_available(struct host *host, const struct settings *settings,
+		      struct availability *memory)
 {
 	struct placement placement = { .node = -1 };
 	struct headroom room;
@@ -97,17 +99,17 @@ int backend_supply(struct host *host, const struct settings *settings, struct su
 	aside = set_aside(host, settings, placement.node);
 
 	if (!kind_is_allowed(settings, STORE_SHMEM)) {
-		supply->available = aside;
-		snprintf(supply->limit, sizeof(supply->limit), "%s",
+		memory->available = aside;
+		snprintf(memory->limit, sizeof(memory->limit), "%s",
 			 settings->backend == PINNED_BACKEND_KMOD ?
 				 "the module's reserve and quota" :
 				 "the free hugetlb pages and their cgroup limit");
 	} else {
-		supply->available = room.available + aside;
-		snprintf(supply->limit, sizeof(supply->limit), "%s%s", room.limit,
+		memory->available = room.available + aside;
+		snprintf(memory->limit, sizeof(memory->limit), "%s%s", room.limit,
 			 aside ? " and the huge pages set aside" : "");
 	}
-	supply->total = MAX(room.total, supply->available);
+	memory->total = MAX(room.total, memory->available);
 	return 0;
 }
 
@@ -141,8 +143,8 @@ static int attempt_judge_pages(const struct attempt *attempt, struct obtained *o
 	if (settings->huge == SETTING_REQUIRE ||
 	    (settings->backend == PINNED_BACKEND_THP && !region->huge_bytes))
 		return -ENOMEM;
-	pool_fallback(
-		attempt->host->source.pool, PINNED_FALLBACK_HUGE, PINNED_LOG_WARNING,
+	fallback_take(
+		&attempt->host->source.fallbacks, PINNED_FALLBACK_HUGE, PINNED_LOG_WARNING,
 		"using small pages, which are slower to get; the module or hugetlb avoids this");
 	return 0;
 }
@@ -164,7 +166,7 @@ static int attempt_judge_node(const struct attempt *attempt, struct obtained *ob
 		return error_set(ENOMEM,
 				 "%s, as numa:require demands; free or reserve memory there",
 				 pinned_last_error());
-	pool_fallback(attempt->host->source.pool, PINNED_FALLBACK_NUMA, PINNED_LOG_WARNING,
+	fallback_take(&attempt->host->source.fallbacks, PINNED_FALLBACK_NUMA, PINNED_LOG_WARNING,
 		      "copies may be slower; free or reserve memory on that node");
 	return 0;
 }
@@ -225,7 +227,7 @@ static void attempt_report(const struct attempt *attempt, enum store_kind kind, 
 	if (kind == STORE_SHMEM || attempt->fatal ||
 	    attempt->settings->backend != PINNED_BACKEND_NONE)
 		return;
-	pool_fallback(attempt->host->source.pool,
+	fallback_take(&attempt->host->source.fallbacks,
 		      kind == STORE_KMOD ? PINNED_FALLBACK_KMOD : PINNED_FALLBACK_HUGETLB,
 		      kind == STORE_KMOD && err == -ENOENT ? PINNED_LOG_INFO : PINNED_LOG_WARNING,
 		      "using the next backend");

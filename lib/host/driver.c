@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "host/host.h"
-#include "sys/vmm.h"
+#include "gpu/vmm.h"
 
 #define RESERVATION (256 * GIB)
 
@@ -146,14 +146,14 @@ int driver_release(struct host *host, const struct extent *extent)
 	return err;
 }
 
-uintptr_t driver_frontier(struct host *host, unsigned int generation)
+uintptr_t driver_next_address(struct host *host, unsigned int generation)
 {
 	struct vmm *vmm;
 
 	pthread_mutex_lock(&host->lock);
 	vmm = memory_find(host, generation);
 	pthread_mutex_unlock(&host->lock);
-	return vmm ? vmm_frontier(vmm) : 0;
+	return vmm ? vmm_next_address(vmm) : 0;
 }
 
 void drivers_destroy(struct host *host)

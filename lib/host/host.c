@@ -1,134 +1,11 @@
 // SPDX-License-Identifier: MIT
-/* A host pool's GPU and node, and the operations through which the pool reaches the host. */
+/* The operations through which a pool reaches the host. */
 #include "host/host.h"
 
 #include <stdlib.h>
 
 #include "base/error.h"
-#include "sys/vmm.h"
-
-static int device_choose(const struct host *host)
-{
-	if (host->device_setting >= 0)
-		return host->device_setting;
-	if (host->device_hint >= 0 && cuda_current_device() < 0)
-		return host->device_hint;
-	return cuda_likely_device();
-}
-
-/* Loads the driver, but creates no context. *@device is -1 if the pool does without CUDA. */
-static int host_device(struct host *host, int *device)
-{
-	int mode, err;
-
-	pthread_mutex_lock(&host->lock);
-	mode = host->cuda_mode;
-	pthread_mutex_unlock(&host->lock);
-
-	*device = -1;
-	if (mode == SETTING_CUDA_OFF)
-		return 0;
-	err = cuda_load();
-	if (err && mode == SETTING_CUDA_REQUIRE)
-		return error_set(-err, "%s, and the settings say cuda:require",
-				 pinned_last_error());
-	if (err) {
-		if (!cuda_exiting())
-			pool_fallback(
-				host->source.pool, PINNED_FALLBACK_CUDA, PINNED_LOG_WARNING,
-				"the memory is not registered with CUDA; set cuda:off if that is expected");
-		return 0;
-	}
-
-	pthread_mutex_lock(&host->lock);
-	if (host->device < 0)
-		host->device = device_choose(host);
-	*device = host->device;
-	pthread_mutex_unlock(&host->lock);
-	return 0;
-}
-
-/* Threads that race here each retain the same context, and all but one let go again. */
-static int host_decide(struct host *host)
-{
-	CUcontext ctx = NULL;
-	int device, err = host_device(host, &device);
-	bool lost;
-
-	if (!err && device >= 0)
-		err = cuda_context_get(device, &ctx);
-	if (err)
-		return err;
-
-	pthread_mutex_lock(&host->lock);
-	lost = atomic_load(&host->decided);
-	if (!lost)
-		host->ctx = ctx;
-	atomic_store(&host->decided, true);
-	pthread_mutex_unlock(&host->lock);
-	if (lost && ctx)
-		cuda_context_put(device);
-	return 0;
-}
-
-int host_context(struct host *host, CUcontext *ctx)
-{
-	int err = atomic_load(&host->decided) ? 0 : ERROR_IF_FAILED(host_decide(host));
-
-	*ctx = err || cuda_exiting() ? NULL : host->ctx;
-	return err;
-}
-
-/* The GPU's node, or the nearest that has memory. Without either, where the first caller runs. */
-static int host_auto_node(struct host *host, const struct topology *topology, int *node)
-{
-	struct topology machine = *topology;
-	int device, err = host_device(host, &device);
-
-	if (err)
-		return err;
-	*node = device < 0 ? -1 : cuda_device_node(device);
-	if (*node >= 0) {
-		machine.allowed_nodes = machine.nodes;
-		*node = topology_nearest(&machine, *node);
-		return 0;
-	}
-
-	*node = topology_nearest(topology, -1);
-	pthread_mutex_lock(&host->lock);
-	if (host->auto_node < 0)
-		host->auto_node = *node;
-	*node = host->auto_node;
-	pthread_mutex_unlock(&host->lock);
-	return 0;
-}
-
-int host_placement(struct host *host, const struct settings *settings, struct placement *placement)
-{
-	struct topology *topology = &placement->topology;
-	int node = settings->node, err;
-
-	topology_read(topology);
-	placement->has_choice = CPU_COUNT(&topology->nodes) > 1;
-	placement->node = -1;
-	/* With one node, faulting need not wait to learn where the GPU is. */
-	if (settings->numa == SETTING_OFF || !placement->has_choice)
-		return 0;
-	err = node < 0 ? host_auto_node(host, topology, &node) : 0;
-	if (err)
-		return err;
-
-	placement->node = topology_nearest(topology, node);
-	if (placement->node == node)
-		return 0;
-	error_format("node %d is outside this process's cpuset", node);
-	if (settings->numa == SETTING_REQUIRE)
-		return error_set(EINVAL, "%s, and the settings say numa:require",
-				 pinned_last_error());
-	pool_fallback(host->source.pool, PINNED_FALLBACK_NUMA, PINNED_LOG_WARNING,
-		      "using the nearest allowed node; add that one to cpuset.mems");
-	return 0;
-}
+#include "gpu/vmm.h"
 
 static int host_op_context(struct source *source, CUcontext *ctx)
 {
@@ -173,18 +50,19 @@ static int cuda_settings_apply(struct host *host, const struct settings *setting
 }
 
 static int host_configure(struct source *source, const struct settings *settings,
-			  struct appetite *appetite)
+			  struct increments *increments)
 {
 	struct host *host = host_of(source);
 
-	backend_appetite(host, settings, appetite);
+	backend_increments(host, settings, increments);
 	return backend_check(settings)	    ?:
 		       node_check(settings) ?:
 					      cuda_settings_apply(host, settings);
 }
 
 /* A reserve asks this on its caller's thread, the only one that knows which GPU is meant. */
-static int host_supply(struct source *source, const struct config *config, struct supply *supply)
+static int host_available(struct source *source, const struct config *config,
+			  struct availability *memory)
 {
 	struct host *host = host_of(source);
 
@@ -196,12 +74,12 @@ static int host_supply(struct source *source, const struct config *config, struc
 		host->device_hint = device < 0 ? host->device_hint : device;
 		pthread_mutex_unlock(&host->lock);
 	}
-	return backend_supply(host, &config->settings, supply);
+	return backend_available(host, &config->settings, memory);
 }
 
-static uintptr_t host_frontier(struct source *source, unsigned int generation)
+static uintptr_t host_next_address(struct source *source, unsigned int generation)
 {
-	return driver_frontier(host_of(source), generation);
+	return driver_next_address(host_of(source), generation);
 }
 
 static int host_grow(struct source *source, struct growth *growth)
@@ -228,8 +106,8 @@ static int host_grow(struct source *source, struct growth *growth)
 	if (!refused || settings->backend != PINNED_BACKEND_NONE ||
 	    settings->huge == SETTING_REQUIRE || !cuda.has_vmm)
 		return err;
-	pool_fallback(
-		source->pool, PINNED_FALLBACK_REGISTER, PINNED_LOG_WARNING,
+	fallback_take(
+		&source->fallbacks, PINNED_FALLBACK_REGISTER, PINNED_LOG_WARNING,
 		"using the slower driver backend for such blocks; a newer kernel or driver may lift the limit");
 	return driver_grow(host, growth, true);
 }
@@ -295,8 +173,8 @@ static void host_destroy(struct source *source)
 static const struct source_ops host_ops = {
 	.context = host_op_context,
 	.configure = host_configure,
-	.supply = host_supply,
-	.frontier = host_frontier,
+	.available = host_available,
+	.next_address = host_next_address,
 	.grow = host_grow,
 	.release = host_release,
 	.map = host_map,
@@ -305,21 +183,10 @@ static const struct source_ops host_ops = {
 	.destroy = host_destroy,
 };
 
-int pinned_host_pool_create(const struct pinned_host_opts *user_opts, struct pinned_pool **pool)
+int host_create(struct source **source)
 {
-	struct pinned_host_opts opts;
-	struct settings settings;
-	struct host *host;
-	int err;
+	struct host *host = calloc(1, sizeof(*host));
 
-	if (!pool)
-		return error_null("the result pointer");
-	*pool = NULL;
-	err = sized_read(&opts, sizeof(opts), user_opts) ?: settings_load(&settings, opts.settings);
-	if (err)
-		return err;
-
-	host = calloc(1, sizeof(*host));
 	if (!host)
 		return error_no_memory();
 	host->source.ops = &host_ops;
@@ -333,5 +200,6 @@ int pinned_host_pool_create(const struct pinned_host_opts *user_opts, struct pin
 	host->device = -1;
 	host->auto_node = -1;
 	list_init(&host->drivers);
-	return pool_create(&host->source, &settings, pool);
+	*source = &host->source;
+	return 0;
 }

@@ -4,7 +4,7 @@
 #define PINNED_HOST_HOST_H
 
 #include "host/fault.h"
-#include "pool/source.h"
+#include "supply/source.h"
 
 struct host {
 	struct source source;
@@ -46,6 +46,10 @@ static inline struct host *host_of(struct source *source)
 
 /* host.c */
 
+int host_create(struct source **source);
+
+/* placement.c */
+
 /* Starts CUDA if that has not been tried. *@ctx is NULL if the pool does without. */
 int host_context(struct host *host, CUcontext *ctx);
 
@@ -60,10 +64,11 @@ int host_placement(struct host *host, const struct settings *settings, struct pl
 int backend_grow(struct host *host, struct growth *growth, struct store *own, struct region *region,
 		 bool *refused);
 
-int backend_supply(struct host *host, const struct settings *settings, struct supply *supply);
+int backend_available(struct host *host, const struct settings *settings,
+		      struct availability *memory);
 int backend_check(const struct settings *settings);
-void backend_appetite(struct host *host, const struct settings *settings,
-		      struct appetite *appetite);
+void backend_increments(struct host *host, const struct settings *settings,
+			struct increments *increments);
 
 /* region.c */
 
@@ -87,7 +92,7 @@ int regions_unmap(struct host *host, uintptr_t addr, size_t size);
 /* A @lone block has addresses of its own, and is never remapped next to regions. */
 int driver_grow(struct host *host, struct growth *growth, bool lone);
 int driver_release(struct host *host, const struct extent *extent);
-uintptr_t driver_frontier(struct host *host, unsigned int generation);
+uintptr_t driver_next_address(struct host *host, unsigned int generation);
 void drivers_destroy(struct host *host);
 
 #endif

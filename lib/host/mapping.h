@@ -4,8 +4,8 @@
 #define PINNED_HOST_MAPPING_H
 
 #include "host/store.h"
-#include "sys/driver.h"
-#include "sys/meter.h"
+#include "gpu/driver.h"
+#include "gpu/meter.h"
 
 /* Inaccessible addresses, aligned to @align. Give them back with munmap(). */
 int mapping_reserve(size_t size, size_t align, char **addr);

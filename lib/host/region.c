@@ -30,7 +30,7 @@ static void workers_prepare(struct host *host, const struct settings *settings,
 static void fault_submit(struct host *host, struct fault *fault)
 {
 	if (workers_submit(&host->workers, &fault->job))
-		pool_fallback(host->source.pool, PINNED_FALLBACK_THREADS, PINNED_LOG_WARNING,
+		fallback_take(&host->source.fallbacks, PINNED_FALLBACK_THREADS, PINNED_LOG_WARNING,
 			      "faulting with fewer threads; raise `ulimit -u` or pids.max");
 }
 
@@ -61,8 +61,8 @@ static int fault_run(struct host *host, struct fault *fault)
 static void region_bind(struct host *host, const struct region *region, int node)
 {
 	if (placement_bind((void *)region->span.addr, region->span.size, node))
-		pool_fallback(
-			host->source.pool, PINNED_FALLBACK_NUMA, PINNED_LOG_WARNING,
+		fallback_take(
+			&host->source.fallbacks, PINNED_FALLBACK_NUMA, PINNED_LOG_WARNING,
 			"pages go where the workers run; allow mbind (CAP_SYS_NICE in Docker) or set numa:off");
 }
 
@@ -126,7 +126,7 @@ static bool region_lock(struct host *host, const struct region *region)
 	if (limit.rlim_cur != RLIM_INFINITY)
 		error_format("%s, with RLIMIT_MEMLOCK at %s", pinned_last_error(),
 			     SIZE_TEXT(limit.rlim_cur));
-	pool_fallback(host->source.pool, PINNED_FALLBACK_LOCK, PINNED_LOG_WARNING,
+	fallback_take(&host->source.fallbacks, PINNED_FALLBACK_LOCK, PINNED_LOG_WARNING,
 		      "the memory could be swapped out; raise `ulimit -l`");
 	return false;
 }

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include "io/io.h"
-#include "pool/extension.h"
 
 #define KNOWN_FLAGS                                                                       \
 	(PINNED_IO_DIRECT | PINNED_IO_BUFFERED | PINNED_IO_NO_URING | PINNED_IO_DURABLE | \

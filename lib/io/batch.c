@@ -6,7 +6,6 @@
 #include <time.h>
 
 #include "io/io.h"
-#include "pool/extension.h"
 
 #define MAX_BUCKETS ((size_t)1 << 16)
 

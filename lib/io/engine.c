@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "io/io.h"
-#include "pool/extension.h"
 
 /* Workers sleep on the disk, so a few help even on one CPU. */
 #define MIN_WORKERS 4
@@ -26,7 +25,7 @@ static unsigned int workers_wanted(struct pinned_pool *pool)
 	return MIN(MAX(count, MIN_WORKERS), IO_MAX_WORKERS);
 }
 
-static int engine_create(struct pinned_pool *pool, void **state)
+static int engine_create(struct pinned_pool *pool, struct pool_client **client)
 {
 	struct io_engine *engine = calloc(1, sizeof(*engine));
 
@@ -41,22 +40,27 @@ static int engine_create(struct pinned_pool *pool, void **state)
 	pthread_mutex_init(&engine->rings.lock, NULL);
 	pthread_cond_init(&engine->rings.returned, NULL);
 	engine->rings.limit = IO_MAX_RINGS;
-	*state = engine;
+	*client = &engine->client;
 	return 0;
 }
 
-static void engine_trim(void *state)
+static struct io_engine *engine_of(struct pool_client *client)
 {
-	io_staging_trim(state);
+	return container_of(client, struct io_engine, client);
 }
 
-static void engine_destroy(void *state)
+static void engine_trim(struct pool_client *client)
 {
-	struct io_engine *engine = state;
+	io_staging_trim(engine_of(client));
+}
+
+static void engine_destroy(struct pool_client *client)
+{
+	struct io_engine *engine = engine_of(client);
 
 	io_queue_stop(&engine->plain);
 	io_queue_stop(&engine->ordered);
-	engine_trim(engine);
+	io_staging_trim(engine);
 	pthread_cond_destroy(&engine->rings.returned);
 	pthread_mutex_destroy(&engine->rings.lock);
 	pthread_cond_destroy(&engine->staging.returned);
@@ -66,17 +70,17 @@ static void engine_destroy(void *state)
 
 int io_engine_get(struct pinned_pool *pool, struct io_engine **engine)
 {
-	static const struct pool_extension_ops ops = {
+	static const struct pool_client_ops ops = {
 		.create = engine_create,
 		.trim = engine_trim,
 		.destroy = engine_destroy,
 	};
-	void *state = NULL;
+	struct pool_client *client;
 	int err;
 
 	if (!pool)
 		return error_set(EINVAL, "the pool is NULL; file transfers need a host pool");
-	err = pool_extension_get(pool, &ops, &state);
-	*engine = state;
+	err = pool_client_get(pool, &ops, &client);
+	*engine = err ? NULL : engine_of(client);
 	return err;
 }

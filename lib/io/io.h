@@ -18,7 +18,8 @@
 #include "base/list.h"
 #include "base/util.h"
 #include "pinned.h"
-#include "sys/driver.h"
+#include "pool/client.h"
+#include "gpu/driver.h"
 
 #define IO_MAX_RANGES ((size_t)1 << 24)
 #define IO_MAX_BYTES ((uint64_t)1 << 46)
@@ -232,6 +233,7 @@ struct io_rings {
 };
 
 struct io_engine {
+	struct pool_client client;
 	struct pinned_pool *pool;
 	pthread_mutex_t lock;
 	struct io_queue plain;

@@ -20,7 +20,7 @@
 #include <string.h>
 
 #include "io/io.h"
-#include "sys/stream.h"
+#include "gpu/stream.h"
 
 #define GROUPS 4
 /* A failed context runs no more host functions. One failed query does not prove that. */

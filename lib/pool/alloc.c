@@ -1,129 +1,101 @@
 // SPDX-License-Identifier: MIT
-/* The calls that allocate, and their fast path through the thread's cache. */
-#include "base/size.h"
-#include "pool/arena.h"
-#include "pool/cache.h"
+/* An allocation's slow path, from the bins that it may draw on to the block that it hands out. */
 #include "pool/request.h"
 
-static __attribute__((noinline)) void peak_raise(struct pinned_pool *pool)
+static void request_add_bin(struct request *request, struct heap_bin *bin)
 {
-	pool_lock(pool);
-	usage_add(pool, 0, 0);
-	pool_unlock(pool);
+	if (!heap_bins_have(&request->bins, bin))
+		request->bins.bin[request->bins.count++] = bin;
 }
 
-static __attribute__((noinline)) void block_discard(struct pinned_pool *pool, struct block *block)
+static int request_prepare(struct request *request)
 {
-	pool_lock(pool);
-	block_retire(pool, block);
-	pool_unlock(pool);
-}
+	struct arena *arena = request->block->arena, *general = &arena->set->general;
+	const struct stream *stream = request->stream;
+	struct pinned_pool *pool = request->pool;
+	int err = stream_timeline(pool, stream, &request->timeline);
 
-static inline bool tally_passes(_Atomic int64_t *net, _Atomic int64_t *record, size_t amount)
-{
-	owner_add(net, (int64_t)amount);
-	return atomic_load_explicit(net, memory_order_relaxed) >
-	       atomic_load_explicit(record, memory_order_relaxed);
-}
-
-/* A size of 0, or one that overflows, rounds to 0 and matches no block. */
-static inline __attribute__((always_inline)) bool alloc_cached(struct pinned_pool *pool,
-							       struct cache *cache, size_t size,
-							       uint64_t stream_id, void **ptr)
-{
-	struct block *block = cache_take(cache, round_up(size, pool->alignment), stream_id);
-	bool peak;
-
-	if (unlikely(!block))
-		return false;
-	if (unlikely(block->generation !=
-		     atomic_load_explicit(&pool->generation, memory_order_relaxed))) {
-		block_discard(pool, block);
-		return false;
+	if (request->timeline && pool->on_device) {
+		err = lane_get(arena, stream, &request->lane);
+		if (!err && !stream->capture)
+			err = lane_get(general, stream, &request->general_lane);
+	} else if (request->timeline) {
+		/* The CPU ignores stream order, so host memory waits even for its own stream. */
+		err = block_use(request->block, request->timeline, true);
+		arena->captured |= arena->id && stream->capture;
 	}
-	block->requested = size;
-	block->epoch = cache->epoch;
-	owner_add(&cache->allocs, 1);
-	peak = tally_passes(&cache->net.requested, &cache->record.requested, size);
-	peak |= tally_passes(&cache->net.allocated, &cache->record.allocated, block->size);
-	*ptr = (void *)block_addr(block);
-	block_set_state(block, BLOCK_SIMPLE);
-	if (unlikely(peak))
-		peak_raise(pool);
-	return true;
-}
-
-struct call {
-	struct pinned_private *arena;
-	bool on_stream;
-	CUstream handle;
-	uint64_t quick_id;
-};
-
-static int alloc_on(struct pinned_pool *pool, size_t size, const struct call *call, void **ptr)
-{
-	struct stream stream = { 0 };
-	int err;
-
-	if (size >= BLOCK_SIZE_MAX)
-		return error_set(ENOMEM,
-				 "cannot allocate %zu bytes: a block must be smaller than %s", size,
-				 SIZE_TEXT(BLOCK_SIZE_MAX));
-	err = call->on_stream ? pool_stream_open(pool, call->handle, call->quick_id, &stream) : 0;
-	if (err)
-		return err;
-	err = request_run(pool, call->arena, size, &stream, ptr);
-	stream_close(&stream);
+	if (request->lane)
+		request_add_bin(request, &request->lane->idle);
+	request_add_bin(request, &arena->clean);
+	if (request->general_lane)
+		request_add_bin(request, &request->general_lane->idle);
+	request_add_bin(request, &general->clean);
 	return err;
 }
 
-static __attribute__((noinline)) int alloc_slow(struct pinned_pool *pool, size_t size,
-						const struct call *call, void **ptr)
+static int request_serve(struct request *request, struct cache *cache)
 {
 	int err;
 
-	if (!ptr)
-		return error_null("the result pointer");
-	*ptr = NULL;
-	err = pool_check(pool);
-	if (err || !size)
-		return err;
-	err = ERROR_IF_FAILED(alloc_on(pool, size, call, ptr));
-	if (err == -ENOMEM)
-		pool->failures++;
-	if (atomic_load(&pool->trace.on) && (!err || err == -ENOMEM))
-		trace_write(&pool->trace, err ? "allocate failure" : "allocate", *ptr, size,
-			    call->handle);
-	return err;
-}
-
-int pinned_alloc(struct pinned_pool *pool, size_t size, void **ptr)
-{
-	struct cache *cache = cache_if_open(pool);
-
-	if (likely(cache && ptr && alloc_cached(pool, cache, size, 0, ptr)))
+	/* Held any longer, large blocks would keep their neighbours from coalescing. */
+	if (cache)
+		cache_drain_large(cache);
+	if (request_fit(request, &request->bins))
 		return 0;
-	return alloc_slow(pool, size, &(struct call){ 0 }, ptr);
+	err = request_try(request);
+	return err == -ENOMEM ? request_rescue(request) : err;
 }
 
-int pinned_alloc_async(struct pinned_pool *pool, size_t size, struct CUstream_st *stream,
-		       void **ptr)
+static void *request_finish(struct request *request)
 {
-	struct cache *cache = cache_if_open(pool);
-	uint64_t id = 0;
+	const struct stream *stream = request->stream;
+	struct pinned_pool *pool = request->pool;
+	struct block *block = request->block;
+	uintptr_t addr = block->view ? block->view->addr : block->range->addr;
+	const struct span *span = block->view ? block->view->extents[0].span : block->range->span;
+	bool tracked = block->arena->id || block->use_count || stream->capture ||
+		       stream->handle == CU_STREAM_PER_THREAD;
 
-	if (likely(cache && ptr && pool->on_device && cuda_usable())) {
-		id = stream_quick_id(stream);
-		if (likely(id && alloc_cached(pool, cache, size, id, ptr)))
-			return 0;
+	if (block->view)
+		block->view->user = block;
+	else
+		block->range->user = block;
+	block->lane = lane_hold(request->lane);
+	block->stream_id = block->lane ? stream->id : 0;
+	block->handle = block->lane ? stream->handle : NULL;
+	block->generation = span->generation;
+	block->arena->allocated += block->arena->id ? block->size : 0;
+	block_insert(&pool->blocks, block, addr);
+	block_set_state(block, tracked ? BLOCK_TRACKED : BLOCK_SIMPLE);
+
+	pool->caches.allocs++;
+	usage_add(&pool->caches, (int64_t)block->requested, (int64_t)block->size);
+	pool->high_water = MAX(pool->high_water, caches_live(&pool->caches) + pool->blocks.pending);
+	return (void *)addr;
+}
+
+int pool_alloc(struct pinned_pool *pool, struct cache *cache, struct arena *arena, size_t size,
+	       const struct stream *stream, void **ptr)
+{
+	struct block *block =
+		block_create(&pool->blocks, arena ?: route_follow(&pool->arenas, stream));
+	struct request request = { .pool = pool, .stream = stream, .block = block };
+	int err;
+
+	if (!block)
+		return -ENOMEM;
+	block->requested = size;
+	block->size = round_up(size, pool->alignment);
+	err = request_prepare(&request) ?: request_serve(&request, cache);
+	if (err) {
+		block_destroy(&pool->blocks, block);
+	} else {
+		block->epoch = cache ? cache->epoch : 0;
+		*ptr = request_finish(&request);
+		stream_tend(pool, request.timeline, request.general_lane, stream->handle);
 	}
-	return alloc_slow(pool, size, &(struct call){ NULL, true, stream, id }, ptr);
-}
-
-int pinned_private_alloc(struct pinned_private *priv, size_t size, struct CUstream_st *stream,
-			 void **ptr)
-{
-	if (!priv)
-		return error_null("the private pool");
-	return alloc_slow(priv->pool, size, &(struct call){ priv, true, stream, 0 }, ptr);
+	lane_put(request.lane);
+	lane_put(request.general_lane);
+	timeline_put(request.timeline);
+	return err;
 }

@@ -3,8 +3,6 @@
 #include <stdio.h>
 
 #include "base/size.h"
-#include "pool/arena.h"
-#include "pool/cache.h"
 #include "pool/request.h"
 
 #define CALLBACKS_MAX 3
@@ -13,48 +11,38 @@
 
 struct rescue {
 	struct request *request;
-	struct supply supply;
+	struct availability memory;
 	uint64_t deadline;
 	unsigned int callbacks;
-	bool asked_extension, released, waited, merged;
+	bool asked_clients, released, waited, merged;
 	char cause[ERROR_MAX];
 };
 
-/* Whether the idle memory of @lane, in another arena, is in stream order for the request. */
-static bool lane_is_sibling(const struct request *request, const struct lane *lane)
+/* The lane of @arena whose idle memory is in stream order for the request, or NULL. */
+static struct lane *lane_in(const struct request *request, const struct arena *arena)
 {
-	const struct lane *own = request->lane;
-
-	return own && lane != own && !lane_is_captured(own) && lane->stream_id == own->stream_id &&
-	       lane->ctx == own->ctx;
+	return request->general_lane ? lane_find(arena, request->timeline) : NULL;
 }
 
 static bool rescue_borrow(struct request *request)
 {
-	struct pinned_pool *pool = request->pool;
 	struct block *block = request->block;
-	struct pinned_private *lender;
-	struct lane *lane;
+	struct arena *lender;
 
-	list_for_each(lender, &pool->privates, link) {
+	list_for_each(lender, &request->pool->arenas.privates, link) {
 		struct heap_bins bins = { { &lender->clean }, 1 };
-		struct lane *sibling = NULL;
+		struct lane *lane = lane_in(request, lender);
 
-		if (!lender->refs || !(lender->flags & PINNED_LEND) || lender->captured ||
-		    lender == block->arena)
+		if (!lender->refs || !lender->lends || lender->captured || lender == block->arena)
 			continue;
-		list_for_each(lane, &pool->lanes, link) {
-			if (lane->arena == lender && lane_is_sibling(request, lane))
-				sibling = lane;
-		}
-		if (sibling)
-			bins.bin[bins.count++] = &sibling->idle;
+		if (lane)
+			bins.bin[bins.count++] = &lane->idle;
 		if (!request_reuse(request, &bins))
 			continue;
 
 		/* The block goes back to the lender when it is freed, unless a graph holds it. */
 		if (request->stream->capture ||
-		    (request->lane && lane_get(pool, request->stream, lender, &lane)))
+		    (request->lane && lane_get(lender, request->stream, &lane)))
 			return true;
 		if (request->lane) {
 			lane_put(request->lane);
@@ -67,12 +55,6 @@ static bool rescue_borrow(struct request *request)
 	return false;
 }
 
-static void lane_take_over(struct pinned_pool *pool, struct lane *lane, struct heap_bin *bin)
-{
-	lane->unfenced_bytes += bin->bytes;
-	heap_move(&pool->heap, bin, UINT64_MAX, &lane->idle, lane_stamp(lane));
-}
-
 /* A grain that lies partly in each of two bins can be remapped once they are one. */
 static bool rescue_merge(struct rescue *rescue)
 {
@@ -80,11 +62,10 @@ static bool rescue_merge(struct rescue *rescue)
 	struct pinned_pool *pool = request->pool;
 	struct lane *lane = request->general_lane;
 
-	if (rescue->merged || !pool->on_device || !lane || lane_is_captured(lane) ||
-	    !lane->idle.bytes || !pool->general.clean.bytes)
+	if (rescue->merged || !lane || !lane->idle.bytes || !pool->arenas.general.clean.bytes)
 		return false;
 	rescue->merged = true;
-	lane_take_over(pool, lane, &pool->general.clean);
+	lane_take_over(lane, &pool->arenas.general.clean);
 	return true;
 }
 
@@ -92,14 +73,16 @@ static bool rescue_merge(struct rescue *rescue)
 static bool rescue_privates(struct request *request)
 {
 	struct pinned_pool *pool = request->pool;
-	bool any = arenas_surrender(pool);
-	struct lane *lane;
+	bool any = arenas_take_back(&pool->arenas);
+	struct arena *arena;
 
-	list_for_each(lane, &pool->lanes, link) {
-		if (!lane->idle.bytes || !lane->arena->id || !lane_is_sibling(request, lane) ||
-		    (lane->arena->captured && lane->arena->refs))
+	list_for_each(arena, &pool->arenas.privates, link) {
+		struct lane *lane = lane_in(request, arena);
+
+		if (!lane || lane == request->lane || !lane->idle.bytes ||
+		    (arena->captured && arena->refs))
 			continue;
-		lane_take_over(pool, request->general_lane, &lane->idle);
+		lane_take_over(request->general_lane, &lane->idle);
 		any = true;
 	}
 	return any;
@@ -109,73 +92,81 @@ static bool rescue_privates(struct request *request)
 static bool rescue_release(struct rescue *rescue)
 {
 	struct pinned_pool *pool = rescue->request->pool;
-	size_t before = pool->reserved, size = rescue->request->block->size;
+	size_t before = pool->supply.reserved, size = rescue->request->block->size;
 
 	if (rescue->released)
 		return false;
 	rescue->released = true;
-	lanes_poll(pool, NULL);
-	pool_release(pool, sub_or_zero(before, round_up(size, pool->appetite.unit)));
-	return pool->reserved < before;
+	streams_collect(pool, NULL);
+	pool_release(pool, sub_or_zero(before, round_up(size, pool->supply.increments.unit)));
+	return pool->supply.reserved < before;
 }
 
-static bool rescue_extension(struct rescue *rescue)
+static bool rescue_clients(struct rescue *rescue)
 {
-	if (rescue->asked_extension)
+	if (rescue->asked_clients)
 		return false;
-	rescue->asked_extension = true;
-	return pool_extension_trim(rescue->request->pool);
+	rescue->asked_clients = true;
+	return clients_trim(rescue->request->pool);
 }
 
 /* A busy stream would keep reusing its idle memory, which then never got clear of its fences. */
-static void lanes_freeze(struct request *request, const struct heap_bins *keep, bool freeze)
+static void lanes_freeze(struct pinned_pool *pool, const struct heap_bins *own, bool freeze)
 {
-	struct pinned_pool *pool = request->pool;
+	struct heap *heap = &pool->supply.heap;
+	struct timeline *timeline;
 	struct lane *lane;
 
-	list_for_each(lane, &pool->lanes, link) {
-		if (!freeze)
-			heap_move(&pool->heap, &lane->frozen, UINT64_MAX, &lane->idle, lane->used);
-		else if (!lane_is_captured(lane) && !heap_bins_have(keep, &lane->idle))
-			heap_move(&pool->heap, &lane->idle, UINT64_MAX, &lane->frozen, lane->used);
+	streams_for_each(timeline, pool) {
+		lanes_for_each(lane, &pool->arenas, timeline) {
+			if (!freeze)
+				heap_move(heap, &lane->frozen, UINT64_MAX, &lane->idle,
+					  timeline->marked);
+			else if (!timeline_is_captured(timeline) &&
+				 !heap_bins_have(own, &lane->idle))
+				heap_move(heap, &lane->idle, UINT64_MAX, &lane->frozen,
+					  timeline->marked);
+		}
 	}
 }
 
-/* Bytes behind fences that have been recorded. */
-static size_t lanes_expected(struct pinned_pool *pool, const struct heap_bins *keep)
+/* Bytes that wait for a stream or a graph, and are not in @own. */
+static size_t pool_withheld(struct pinned_pool *pool, const struct heap_bins *own)
 {
-	struct lane *lane;
-	size_t bytes = 0;
+	size_t bytes = pool->blocks.pending;
+	struct timeline *timeline;
 
-	list_for_each(lane, &pool->lanes, link)
-		bytes += lane_has_fence(lane) && !lane->failure ? lane_withheld(lane, keep) : 0;
+	streams_for_each(timeline, pool)
+		bytes += lanes_withheld(&pool->arenas, timeline, own);
 	return bytes;
 }
 
 /* Returns true once any memory has come clear of its fences. */
-static bool rescue_wait_for(struct rescue *rescue, const struct heap_bins *keep)
+static bool rescue_wait_for(struct rescue *rescue, const struct heap_bins *own)
 {
 	struct request *request = rescue->request;
+	struct timeline *timeline = request->timeline;
 	struct pinned_pool *pool = request->pool;
-	size_t expected, left;
+	size_t before = pool_withheld(pool, own);
+	bool expected, cleared = false;
 
-	lanes_freeze(request, keep, true);
-	if (request->lane && lane_withheld(request->lane, keep) && lane_needs_fence(request->lane))
-		lane_fence(pool, request->lane, request->stream);
-	lanes_fence(pool, request->stream->capture ? FENCE_HARMLESS : FENCE_BLOCKING, keep);
+	lanes_freeze(pool, own, true);
+	if (timeline && stream_withholds(pool, timeline, own) &&
+	    timeline_lacks_fence(timeline, timeline->marked))
+		stream_fence(pool, timeline, request->stream->handle);
+	streams_fence(pool, request->stream->capture ? FENCE_HARMLESS : FENCE_BLOCKING, own);
 
-	expected = lanes_expected(pool, keep);
-	left = expected;
-	for (uint64_t step = WAIT_STEP_MIN_NS; left && left >= expected;
+	expected = streams_expected(pool, own);
+	for (uint64_t step = WAIT_STEP_MIN_NS; expected && !cleared;
 	     step = MIN(2 * step, WAIT_STEP_MAX_NS)) {
-		pool_sleep(pool, step);
-		lanes_poll(pool, keep);
-		left = lanes_expected(pool, keep);
-		if (clock_ns() >= rescue->deadline || !cuda_usable())
-			break;
+		monitor_sleep(&pool->monitor, step);
+		streams_collect(pool, own);
+		cleared = pool_withheld(pool, own) < before || !streams_expected(pool, own);
+		expected = clock_ns() < rescue->deadline;
 	}
-	lanes_freeze(request, keep, false);
-	return left < expected;
+	cleared |= pool_withheld(pool, own) < before;
+	lanes_freeze(pool, own, false);
+	return cleared;
 }
 
 static bool rescue_wait(struct rescue *rescue)
@@ -183,7 +174,7 @@ static bool rescue_wait(struct rescue *rescue)
 	struct request *request = rescue->request;
 	struct pinned_pool *pool = request->pool;
 	/* The stream's own idle memory is worth a wait only if it must be released to serve. */
-	bool own_too = request->no_views || !pool->obtained.remappable;
+	bool own_too = request->no_views || !pool->supply.obtained.remappable;
 
 	if (rescue->waited && clock_ns() >= rescue->deadline)
 		return false;
@@ -205,9 +196,9 @@ static bool rescue_callback(struct rescue *rescue)
 	/* What a callback does to free memory is seldom allowed during a capture. */
 	if (!fn || request->stream->capture || rescue->callbacks++ == CALLBACKS_MAX)
 		return false;
-	pool_unlock(pool);
+	monitor_unlock(&pool->monitor);
 	again = fn(pool, request->block->requested, arg);
-	pool_lock(pool);
+	monitor_lock(&pool->monitor);
 	rescue->released = false;
 	rescue->waited = false;
 	return again;
@@ -218,11 +209,12 @@ static bool rescue_has_hope(struct rescue *rescue)
 {
 	struct pinned_pool *pool = rescue->request->pool;
 
-	if (pool_supply(pool, &rescue->supply))
-		rescue->supply = (struct supply){ 0 };
-	caches_fold(pool);
-	return sub_or_zero(pool->reserved + pool->growing, pool_live(pool)) +
-		       rescue->supply.available >=
+	if (supply_available(&pool->supply, &rescue->memory))
+		rescue->memory = (struct availability){ 0 };
+	caches_fold(&pool->caches);
+	return sub_or_zero(pool->supply.reserved + pool->supply.growing,
+			   caches_live(&pool->caches)) +
+		       rescue->memory.available >=
 	       rescue->request->block->size;
 }
 
@@ -233,39 +225,38 @@ static bool rescue_step(struct rescue *rescue)
 
 	if (rescue_has_hope(rescue)) {
 		/* Another thread's growth or release may be what the request is short of. */
-		if ((pool->growing || pool->releasing) && clock_ns() < rescue->deadline) {
-			pool_await(pool);
+		if ((pool->supply.growing || pool->releasing) && clock_ns() < rescue->deadline) {
+			monitor_wait(&pool->monitor);
 			return true;
 		}
 		if (rescue_privates(rescue->request) || rescue_release(rescue) ||
 		    rescue_wait(rescue) || rescue_merge(rescue))
 			return true;
 	}
-	return rescue_extension(rescue) || rescue_callback(rescue);
+	return rescue_clients(rescue) || rescue_callback(rescue);
 }
 
 static int rescue_fail(const struct rescue *rescue)
 {
-	const struct pinned_pool *pool = rescue->request->pool;
-	size_t live = pool_live(pool), pending = 0;
-	struct lane *lane;
+	struct pinned_pool *pool = rescue->request->pool;
+	size_t live = caches_live(&pool->caches),
+	       pending = pool_withheld(pool, &rescue->request->bins);
 
-	list_for_each(lane, &pool->lanes, link)
-		pending += lane_withheld(lane, &rescue->request->bins);
 	return error_set(
 		ENOMEM,
 		"out of %s memory: %s requested, %s live, %s cached, %s pending, %s free: %s",
 		pool->on_device ? "device" : "pinned host",
 		SIZE_TEXT(rescue->request->block->requested), SIZE_TEXT(live),
-		SIZE_TEXT(sub_or_zero(pool->reserved, live + pending)), SIZE_TEXT(pending),
-		SIZE_TEXT(rescue->supply.available), rescue->cause);
+		SIZE_TEXT(sub_or_zero(pool->supply.reserved, live + pending)), SIZE_TEXT(pending),
+		SIZE_TEXT(rescue->memory.available), rescue->cause);
 }
 
 int request_rescue(struct request *request)
 {
 	struct rescue rescue = {
 		.request = request,
-		.deadline = clock_ns() + (uint64_t)request->pool->settings.max_wait_ms * NS_PER_MS,
+		.deadline = clock_ns() +
+			    (uint64_t)request->pool->supply.config.settings.max_wait_ms * NS_PER_MS,
 	};
 	int err = -ENOMEM;
 

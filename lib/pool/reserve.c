@@ -11,7 +11,7 @@
 
 static size_t reserve_shortfall(const struct pinned_pool *pool, size_t target)
 {
-	return sub_or_zero(target, pool->reserved - pool->retired.bytes);
+	return sub_or_zero(target, pool->supply.reserved - pool->arenas.retired.bytes);
 }
 
 size_t reserve_remaining(const struct pinned_pool *pool)
@@ -31,9 +31,9 @@ static void reserve_fail(struct pinned_pool *pool, int err)
 	if (!reserve->background)
 		return;
 	snprintf(warning, sizeof(warning), "the background reserve stopped: %s", reserve->message);
-	pool_unlock(pool);
+	monitor_unlock(&pool->monitor);
 	log_message(PINNED_LOG_WARNING, warning);
-	pool_lock(pool);
+	monitor_lock(&pool->monitor);
 }
 
 /* The caller has counted itself in reserve->running. */
@@ -47,26 +47,28 @@ static void reserve_work(struct pinned_pool *pool)
 		int err;
 
 		/* Growth in flight will do, unless it fails. */
-		if (left <= pool->growing) {
-			pool_await(pool);
+		if (left <= pool->supply.growing) {
+			monitor_wait(&pool->monitor);
 			continue;
 		}
-		err = pool_grow(pool, MIN(left - pool->growing, pool->appetite.reserve_step), 0,
-				&reserve->cancel);
+		err = pool_grow(
+			pool,
+			MIN(left - pool->supply.growing, pool->supply.increments.reserve_step), 0,
+			&reserve->cancel);
 		if (err)
 			reserve_fail(pool, err);
 	}
 	reserve->running--;
-	pthread_cond_broadcast(&pool->changed);
+	monitor_wake(&pool->monitor);
 }
 
 static void *reserve_thread(void *arg)
 {
 	struct pinned_pool *pool = arg;
 
-	pool_lock(pool);
+	monitor_lock(&pool->monitor);
 	reserve_work(pool);
-	pool_unlock(pool);
+	monitor_unlock(&pool->monitor);
 	return NULL;
 }
 
@@ -80,15 +82,15 @@ static void reserve_join(struct pinned_pool *pool)
 		unsigned int count = reserve->started;
 
 		if (reserve->running) {
-			pool_await(pool);
+			monitor_wait(&pool->monitor);
 			continue;
 		}
 		memcpy(threads, reserve->threads, sizeof(threads));
 		reserve->started = 0;
-		pool_unlock(pool);
+		monitor_unlock(&pool->monitor);
 		while (count)
 			pthread_join(threads[--count], NULL);
-		pool_lock(pool);
+		monitor_lock(&pool->monitor);
 	}
 }
 
@@ -97,14 +99,14 @@ void reserve_stop(struct pinned_pool *pool)
 	if (pool->reserve.callers)
 		return;
 	atomic_store(&pool->reserve.cancel, true);
-	pthread_cond_broadcast(&pool->changed);
+	monitor_wake(&pool->monitor);
 	reserve_join(pool);
 }
 
 static int reserve_start(struct pinned_pool *pool, size_t size, bool background)
 {
-	size_t steps = howmany(reserve_shortfall(pool, size), pool->appetite.reserve_step);
-	size_t threads = MIN(steps, pool->appetite.reserve_threads);
+	size_t steps = howmany(reserve_shortfall(pool, size), pool->supply.increments.reserve_step);
+	size_t threads = MIN(steps, pool->supply.increments.reserve_threads);
 	struct reserve *reserve = &pool->reserve;
 	int err = 0;
 
@@ -125,30 +127,31 @@ static int reserve_start(struct pinned_pool *pool, size_t size, bool background)
 /* Refuses what cannot be had before any of it is faulted. */
 static int reserve_check(struct pinned_pool *pool, size_t size)
 {
-	struct supply supply;
+	struct availability memory;
 	int err;
 
 	/* Memory of an earlier generation would only stand in the way. */
-	if (pool->retired.bytes)
-		pool_release(pool, pool->reserved - pool->retired.bytes);
-	err = pool_supply(pool, &supply);
-	if (!err && reserve_shortfall(pool, size) > supply.available + pool->growing)
+	if (pool->arenas.retired.bytes)
+		pool_release(pool, pool->supply.reserved - pool->arenas.retired.bytes);
+	err = supply_available(&pool->supply, &memory);
+	if (!err && reserve_shortfall(pool, size) > memory.available + pool->supply.growing)
 		err = error_set(
 			ENOMEM,
 			"cannot reserve %s: the pool holds %s, and %s more is available under %s",
-			SIZE_TEXT(size), SIZE_TEXT(pool->reserved), SIZE_TEXT(supply.available),
-			supply.limit);
+			SIZE_TEXT(size), SIZE_TEXT(pool->supply.reserved),
+			SIZE_TEXT(memory.available), memory.limit);
 	return err;
 }
 
-static int reserve_run(struct pinned_pool *pool, size_t size, bool background)
+int pool_reserve(struct pinned_pool *pool, size_t size, bool background)
 {
 	struct reserve *reserve = &pool->reserve;
-	size_t before = pool->reserved;
+	size_t before = pool->supply.reserved;
 	char message[ERROR_MAX];
 	bool joined;
 	int err;
 
+	size = round_up(size, pool->supply.increments.unit);
 	if (!reserve_shortfall(pool, size))
 		return 0;
 	err = reserve_check(pool, size);
@@ -180,23 +183,4 @@ static int reserve_run(struct pinned_pool *pool, size_t size, bool background)
 	if (!joined)
 		pool_release(pool, before);
 	return error_set(-err, "cannot reserve %s: %s", SIZE_TEXT(size), message);
-}
-
-int pinned_reserve(struct pinned_pool *pool, size_t size, unsigned int flags)
-{
-	int err = pool_check(pool);
-
-	if (err)
-		return err;
-	if (flags & ~PINNED_BACKGROUND)
-		return error_set(EINVAL, "unknown reserve flags %#x", flags & ~PINNED_BACKGROUND);
-	if (size >= BLOCK_SIZE_MAX)
-		return error_set(ENOMEM, "cannot reserve %s: the limit is %s", SIZE_TEXT(size),
-				 SIZE_TEXT(BLOCK_SIZE_MAX));
-
-	pool_lock(pool);
-	err = ERROR_IF_FAILED(
-		reserve_run(pool, round_up(size, pool->appetite.unit), flags & PINNED_BACKGROUND));
-	pool_unlock(pool);
-	return err;
 }

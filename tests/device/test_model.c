@@ -359,6 +359,7 @@ static void model_step(void)
 	else
 		block_release(device, block);
 	faults_disarm();
+	assert_invariants(model.pools[device], true);
 	assert_cmp(fake_cuda_state().device_bytes[device], <=, CAP);
 	require(!fake_cuda_violations(FAKE_CUDA_ANY), "step %u: see the violation", model.step);
 }

@@ -6,7 +6,7 @@
 #ifndef CUDA_CALLS_H
 #define CUDA_CALLS_H
 
-#include "sys/cuda_abi.h"
+#include "gpu/cuda_abi.h"
 
 #ifndef CUDA_VERSION
 

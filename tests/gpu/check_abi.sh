@@ -6,7 +6,7 @@
 set -uo pipefail
 
 name=check_abi
-headers=(lib/sys/cuda_abi.h tests/fake-cuda/cuda_calls.h)
+headers=(lib/gpu/cuda_abi.h tests/fake-cuda/cuda_calls.h)
 checks=(prototypes_match values_and_layouts_match symbols_are_exported)
 
 for include in "${CUDA_HOME:-/usr/local/cuda}/include" /usr/include ''; do

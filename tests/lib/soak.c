@@ -88,6 +88,7 @@ static void chaos_step(struct soak *soak, struct rng *rng)
 	default:
 		faults_arm(rng);
 	}
+	assert_invariants(pool, false);
 	assert_cmp(stats_of(pool).reserved_bytes, <=, (size_t)24 << soak->size_bits);
 }
 
@@ -126,6 +127,7 @@ static struct footprint round_run(struct soak *soak)
 		struct pinned_stats stats;
 
 		assert_ok(pinned_trim(soak->pools[side], 0));
+		assert_invariants(soak->pools[side], true);
 		stats = stats_of(soak->pools[side]);
 		assert_cmp(stats.allocs, ==, stats.frees);
 		assert_cmp(stats.requested_bytes, ==, 0);
@@ -208,6 +210,16 @@ static void soak_close(struct soak *soak)
 	free(soak->file);
 }
 
+/* On a slow machine, the time asked for may be too short for every kind of step. */
+static bool soak_is_done(struct soak *soak)
+{
+	bool complete = true;
+
+	for (int i = 0; i < TALLIES; i++)
+		complete &= soak->tallies[i] || i == TALLY_ERRORS;
+	return soak->round > (complete ? ROUNDS : 10 * ROUNDS);
+}
+
 static void no_wrong_byte_leak_hang_or_growth(void **state)
 {
 	struct soak soak = { .size_bits = fake_cuda_state ? 22 : 25 };
@@ -215,7 +227,7 @@ static void no_wrong_byte_leak_hang_or_growth(void **state)
 	FILE *file = tmpfile();
 
 	soak_open(&soak, file);
-	for (soak.round = 1; soak.round <= ROUNDS; soak.round++) {
+	for (soak.round = 1; !soak_is_done(&soak); soak.round++) {
 		last = round_run(&soak);
 		if (soak.round <= 3)
 			warm = last;

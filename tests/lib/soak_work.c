@@ -216,6 +216,8 @@ void soak_work(struct soak *soak, unsigned int index)
 			step_load(&worker);
 		else
 			step_replace_stream(&worker);
+		for (int side = 0; side < SIDES; side++)
+			assert_invariants(soak->pools[side], false);
 	}
 	for (size_t i = 0; i < TRIPS_IN_FLIGHT; i++)
 		trip_finish(&worker, &worker.trips[i]);

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: MIT
 #include "pools.h"
 
+#include "pool/verify.h"
+
 static struct {
 	pthread_mutex_t lock;
 	unsigned int count;
@@ -30,6 +32,14 @@ struct pinned_pool *device_pool(int device, const char *settings)
 
 	assert_ok(pinned_device_pool_create(device, &opts, &pool));
 	return pool;
+}
+
+#pragma weak pool_verify
+
+void assert_invariants(struct pinned_pool *pool, bool alone)
+{
+	if (pool_verify)
+		assert_ok(pool_verify(pool, alone));
 }
 
 struct pinned_stats stats_of(struct pinned_pool *pool)

@@ -11,6 +11,9 @@ struct pinned_pool *device_pool(int device, const char *settings);
 
 struct pinned_stats stats_of(struct pinned_pool *pool);
 
+/* Checks the pool's invariants if the library is a debug build. @alone: no other thread uses it. */
+void assert_invariants(struct pinned_pool *pool, bool alone);
+
 /* Valid until this thread's next call. */
 const char *setting_of(struct pinned_pool *pool, const char *key);
 

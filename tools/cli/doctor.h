@@ -4,7 +4,7 @@
 #define PINNED_CLI_DOCTOR_H
 
 #include "base/error.h"
-#include "sys/driver.h"
+#include "gpu/driver.h"
 
 #define DOCTOR_FALLBACKS 9
 #define DOCTOR_MAX_CHECKS (CUDA_MAX_DEVICES + 16)

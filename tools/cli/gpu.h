@@ -5,7 +5,7 @@
 
 #include <stdbool.h>
 
-#include "sys/driver.h"
+#include "gpu/driver.h"
 
 struct gpu {
 	int device; /* -1 unless open */

@@ -12,7 +12,7 @@
 #include "base/util.h"
 #include "cli.h"
 #include "json.h"
-#include "sys/driver.h"
+#include "gpu/driver.h"
 
 /* Longer files pass through the same memory again. */
 #define WINDOW_MAX GIB

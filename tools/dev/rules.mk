@@ -32,7 +32,8 @@ lint-files:
 		tools/dev/lint.sh $(FILES)
 
 lint-werror:
-	@$(MAKE) -s -j$(JOBS) BUILD=$(BUILD)/werror WERROR=1 all test-programs $(BUILD)/werror/gather.so
+	@$(MAKE) -s -j$(JOBS) BUILD=$(BUILD)/werror WERROR=1 DEBUG=1 all test-programs \
+		$(BUILD)/werror/gather.so
 
 LAYER_OBJECTS := $(patsubst %.c,$(BUILD)/layers/%.o,$(wildcard lib/*/*.c))
 lint-layers:
@@ -40,4 +41,5 @@ lint-layers:
 	@$(PYTHON) tools/dev/check_layers.py $(LAYER_OBJECTS)
 
 lint:
-	@MAKE='$(MAKE)' tests/run.sh checks lint lint-files lint-werror lint-kmod $(LINT_TARGETS)
+	@MAKE='$(MAKE)' tests/run.sh checks lint lint-files lint-werror lint-layers lint-kmod \
+		$(LINT_TARGETS)

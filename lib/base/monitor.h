@@ -1,0 +1,69 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * A lock and its condition. One monitor guards all the layers of a pool. Their
+ * functions expect it to be held unless they say otherwise. "Unlocks" means that
+ * one drops it for a while, so that anything read before may be stale afterwards.
+ */
+#ifndef PINNED_BASE_MONITOR_H
+#define PINNED_BASE_MONITOR_H
+
+#include "base/util.h"
+
+struct monitor {
+	pthread_mutex_t mutex;
+	pthread_cond_t changed;
+};
+
+/* It is held for well under a microsecond, so spinning beats sleeping. */
+#define MONITOR_INIT \
+	((struct monitor){ PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP, PTHREAD_COND_INITIALIZER })
+
+static inline void monitor_lock(struct monitor *monitor)
+{
+	pthread_mutex_lock(&monitor->mutex);
+}
+
+static inline void monitor_unlock(struct monitor *monitor)
+{
+	pthread_mutex_unlock(&monitor->mutex);
+}
+
+/* Unlocks until the next monitor_wake(). */
+static inline void monitor_wait(struct monitor *monitor)
+{
+	pthread_cond_wait(&monitor->changed, &monitor->mutex);
+}
+
+static inline void monitor_wake(struct monitor *monitor)
+{
+	pthread_cond_broadcast(&monitor->changed);
+}
+
+/* Yields @call's result, with the monitor dropped while it runs. */
+#define UNLOCKED(monitor, call)             \
+	({                                  \
+		monitor_unlock(monitor);    \
+		__auto_type result_ = call; \
+		monitor_lock(monitor);      \
+		result_;                    \
+	})
+
+/* The opposite, for a caller that does not hold it. */
+#define LOCKED(monitor, call)               \
+	({                                  \
+		monitor_lock(monitor);      \
+		__auto_type locked_ = call; \
+		monitor_unlock(monitor);    \
+		locked_;                    \
+	})
+
+/* Unlocks. */
+static inline void monitor_sleep(struct monitor *monitor, uint64_t ns)
+{
+	monitor_unlock(monitor);
+	if (ns)
+		sleep_ns(ns);
+	monitor_lock(monitor);
+}
+
+#endif

@@ -1,0 +1,254 @@
+// SPDX-License-Identifier: MIT
+#include "block/view.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+
+void views_init(struct views *set, struct supply *supply)
+{
+	*set = (struct views){ .supply = supply };
+	list_init(&set->idle);
+}
+
+struct view *view_find(const struct views *set, uintptr_t addr)
+{
+	struct view *view = tree_item(tree_floor(&set->by_addr, addr, 0), struct view, by_addr);
+
+	return view && addr - view->addr < view->size ? view : NULL;
+}
+
+static void view_leave_idle(struct views *set, struct view *view)
+{
+	list_del(&view->link);
+	set->idle_count--;
+	set->idle_bytes -= view->size;
+	timeline_put(view->timeline);
+	view->timeline = NULL;
+}
+
+void view_vacate(struct views *set, struct view *view, struct timeline *timeline, uint64_t point)
+{
+	view->user = NULL;
+	view->part_count = 0;
+	view->timeline = timeline_hold(timeline);
+	view->point = point;
+	list_add_tail(&set->idle, &view->link);
+	set->idle_count++;
+	set->idle_bytes += view->size;
+}
+
+struct extent range_grains(const struct heap_range *range)
+{
+	struct span *span = range->span;
+	struct extent extent = { span, 0, 0 };
+	size_t offset = range->addr - span->addr;
+
+	if (span->grain) {
+		extent.addr = span->addr + round_up(offset, span->grain);
+		extent.size = sub_or_zero(
+			span->addr + round_down(offset + range->size, span->grain), extent.addr);
+	}
+	return extent;
+}
+
+/*
+ * Picks grains, from the largest ranges first, until they add up to @size.
+ * Returns their total; @extents may be NULL.
+ */
+static size_t grains_pick(const struct heap_bins *bins, size_t size, struct extent *extents,
+			  size_t *count)
+{
+	size_t total = 0;
+
+	*count = 0;
+	for (unsigned int i = 0; i < bins->count; i++) {
+		const struct heap_range *range = NULL;
+
+		while (total < size && (range = heap_smaller(bins->bin[i], range)) &&
+		       range->size >= SOURCE_GRAIN) {
+			struct extent extent = range_grains(range);
+
+			if (!extent.size)
+				continue;
+			extent.size = MIN(extent.size, round_up(size - total, extent.span->grain));
+			total += extent.size;
+			if (extents)
+				extents[*count] = extent;
+			++*count;
+		}
+	}
+	return total;
+}
+
+size_t view_material(const struct heap_bins *bins, size_t enough)
+{
+	size_t count;
+
+	return grains_pick(bins, enough, NULL, &count);
+}
+
+/* Takes the first @size bytes of the view's pages, which must be free. */
+static void view_take(struct heap *heap, struct view *view, size_t size)
+{
+	for (view->part_count = 0; size; view->part_count++) {
+		const struct extent *extent = &view->extents[view->part_count];
+		struct view_part *part = &view->parts[view->part_count];
+		struct heap_range *first = heap_find(heap, extent->addr);
+		size_t length = MIN(size, extent->size);
+
+		part->origin = first->bin;
+		part->stamp = first->stamp;
+		part->range = heap_take(heap, first, extent->addr, length);
+		part->range->user = view;
+		size -= length;
+	}
+}
+
+static bool view_is_free(const struct heap *heap, const struct view *view,
+			 const struct heap_bins *bins, size_t size)
+{
+	for (const struct extent *extent = view->extents; size; extent++) {
+		size_t length = MIN(size, extent->size);
+
+		if (heap_run(heap, bins, heap_find(heap, extent->addr), extent->addr, length) <
+		    length)
+			return false;
+		size -= length;
+	}
+	return true;
+}
+
+struct view *view_reuse(struct views *set, const struct heap_bins *bins, size_t size)
+{
+	struct heap *heap = &set->supply->heap;
+	struct view *view, *best = NULL;
+
+	list_for_each(view, &set->idle, link) {
+		if (view->size >= size && (!best || view->size < best->size) &&
+		    view_is_free(heap, view, bins, size))
+			best = view;
+	}
+	if (!best || heap_stock(heap, best->extent_count))
+		return NULL;
+	view_leave_idle(set, best);
+	view_take(heap, best, size);
+	return best;
+}
+
+/* Coarse grains need coarse alignment. Among equals, address order lets mappings merge. */
+static int extent_compare(const void *left, const void *right)
+{
+	const struct extent *a = left, *b = right;
+
+	if (a->span->grain != b->span->grain)
+		return a->span->grain > b->span->grain ? -1 : 1;
+	return a->addr < b->addr ? -1 : 1;
+}
+
+static struct view *view_plan(const struct heap_bins *bins, size_t size, size_t count)
+{
+	struct view *view = calloc(
+		1, sizeof(*view) + count * (sizeof(struct extent) + sizeof(struct view_part)));
+
+	if (!view)
+		return NULL;
+	view->parts = (struct view_part *)&view->extents[count];
+	grains_pick(bins, size, view->extents, &count);
+	qsort(view->extents, count, sizeof(struct extent), extent_compare);
+
+	/* With mixed grains, the coarse ones may have made some of the fine ones needless. */
+	for (view->extent_count = 0; view->size < size; view->extent_count++) {
+		struct extent *extent = &view->extents[view->extent_count];
+
+		extent->size = MIN(extent->size, round_up(size - view->size, extent->span->grain));
+		view->size += extent->size;
+	}
+	return view;
+}
+
+static void view_undo(struct heap *heap, struct view *view, struct arena *arena)
+{
+	for (size_t i = 0; i < view->part_count; i++) {
+		struct view_part *part = &view->parts[i];
+
+		/* Only a lane's ranges have stamps. An arena may since be released or retired. */
+		if (part->stamp)
+			heap_put(heap, part->range, part->origin, part->stamp);
+		else
+			arena_keep(part->origin == &arena->clean ? arena : &arena->set->general,
+				   part->range);
+	}
+	free(view);
+}
+
+int view_create(struct views *set, const struct heap_bins *bins, size_t size, struct arena *arena,
+		struct view **created)
+{
+	struct heap *heap = &set->supply->heap;
+	struct view *view;
+	size_t count;
+	int err;
+
+	if (grains_pick(bins, size, NULL, &count) < size)
+		return -EAGAIN;
+	view = heap_stock(heap, count) ? NULL : view_plan(bins, size, count);
+	if (!view)
+		return error_no_memory();
+	view_take(heap, view, size);
+	err = supply_map(set->supply, view->extents, view->extent_count, view->size, &view->addr);
+	if (err) {
+		view_undo(heap, view, arena);
+		return err;
+	}
+	tree_insert(&set->by_addr, &view->by_addr, view->addr, 0);
+	set->made++;
+	*created = view;
+	return 0;
+}
+
+static struct view *view_unused(struct views *set)
+{
+	struct view *view;
+
+	list_for_each(view, &set->idle, link) {
+		if (!view->timeline || view->point <= view->timeline->passed)
+			break;
+	}
+	return view;
+}
+
+int views_unmap(struct views *set, size_t keep)
+{
+	struct view *view;
+	int err = 0;
+
+	while (!err && set->idle_count > keep && (view = view_unused(set))) {
+		/* Its addresses may belong to another mapping before we have the lock again. */
+		view_leave_idle(set, view);
+		tree_remove(&set->by_addr, &view->by_addr);
+		set->unmapping++;
+		err = supply_unmap(set->supply, view->extents, view->addr, view->size);
+		set->unmapping--;
+		if (err) {
+			tree_insert(&set->by_addr, &view->by_addr, view->addr, 0);
+			view_vacate(set, view, NULL, 0);
+		} else {
+			free(view);
+		}
+	}
+	return err;
+}
+
+int views_destroy(struct views *set)
+{
+	struct view *view;
+	int err = 0;
+
+	tree_for_each(view, &set->by_addr, by_addr) {
+		tree_remove(&set->by_addr, &view->by_addr);
+		err = supply_unmap(set->supply, view->extents, view->addr, view->size) ?: err;
+		free(view);
+	}
+	return err;
+}

@@ -1,0 +1,160 @@
+// SPDX-License-Identifier: MIT
+#include "cache/cache.h"
+
+#include <stdlib.h>
+
+THREAD_LOCAL struct cache **thread_caches;
+
+static void slots_drain(struct cache *cache, size_t first, size_t count)
+{
+	for (size_t i = first; i < first + count; i++) {
+		struct block *block = slot_take(&cache->slots[i]), *next;
+
+		for (; block; block = next) {
+			next = block->next;
+			if (cache == cache_of(cache->set) && i < CACHE_SMALL_SLOTS)
+				cache->small_bytes -= block->size;
+			block_retire(cache->set->blocks, block);
+		}
+	}
+}
+
+static void cache_drain(struct cache *cache)
+{
+	slots_drain(cache, 0, ARRAY_SIZE(cache->slots));
+	if (cache == cache_of(cache->set))
+		cache->small_bytes = 0;
+}
+
+/*
+ * A large device block is going back to the heap. Blocks that were allocated
+ * before that no longer enter the cache: reusing them wherever they happen to lie
+ * would scatter later blocks, and a job that repeats would keep needing new views.
+ */
+static void cache_begin_epoch(struct cache *cache)
+{
+	cache->epoch++;
+	if (cache->small_bytes)
+		cache_drain(cache);
+	else
+		cache_drain_large(cache);
+}
+
+/* Empties the slot that @block would go to, or the whole cache if it is over its size. */
+static void cache_make_room(struct cache *cache, const struct block *block)
+{
+	unsigned int ways;
+	const struct cache_slot *set = cache_set(cache, block->size, block->stream_id, &ways);
+
+	if (block->size <= CACHE_SMALL_MAX && cache->small_bytes + block->size > CACHE_SMALL_BYTES)
+		cache_drain(cache);
+	else
+		slots_drain(cache, (size_t)(set - cache->slots) + cache->victim++ % ways, 1);
+}
+
+void cache_overflow(struct cache *cache, struct block *block)
+{
+	struct blocks *blocks = cache->set->blocks;
+
+	if (blocks->views->supply->source->on_device && block->size > CACHE_SMALL_MAX)
+		cache_begin_epoch(cache);
+	else if (block->epoch == cache->epoch)
+		cache_make_room(cache, block);
+	if (block->epoch != cache->epoch || !cache_put(cache, block))
+		block_retire(blocks, block);
+}
+
+void cache_drain_large(struct cache *cache)
+{
+	slots_drain(cache, CACHE_SMALL_SLOTS, CACHE_LARGE_SLOTS);
+}
+
+void caches_drain(struct caches *set)
+{
+	struct cache *cache;
+
+	list_for_each(cache, &set->all, link)
+		cache_drain(cache);
+}
+
+static void cache_fold(struct cache *cache)
+{
+	struct usage net = {
+		atomic_load_explicit(&cache->net.requested, memory_order_relaxed),
+		atomic_load_explicit(&cache->net.allocated, memory_order_relaxed),
+	};
+
+	cache->set->live.requested += net.requested - cache->folded.requested;
+	cache->set->live.allocated += net.allocated - cache->folded.allocated;
+	cache->folded = net;
+}
+
+void caches_fold(struct caches *set)
+{
+	struct cache *cache;
+
+	list_for_each(cache, &set->all, link)
+		cache_fold(cache);
+}
+
+static void cache_set_record(struct cache *cache)
+{
+	const struct usage *live = &cache->set->live, *peak = &cache->set->peak;
+
+	atomic_store_explicit(&cache->record.requested,
+			      cache->folded.requested + peak->requested - live->requested,
+			      memory_order_relaxed);
+	atomic_store_explicit(&cache->record.allocated,
+			      cache->folded.allocated + peak->allocated - live->allocated,
+			      memory_order_relaxed);
+}
+
+/* Gives every cache the totals at which it would pass the peaks. */
+static void caches_set_records(struct caches *set)
+{
+	struct cache *cache;
+
+	list_for_each(cache, &set->all, link)
+		cache_set_record(cache);
+}
+
+void usage_add(struct caches *set, int64_t requested, int64_t allocated)
+{
+	struct usage *live = &set->live, *peak = &set->peak;
+	struct cache *own = cache_of(set);
+
+	if (own)
+		cache_fold(own);
+	live->requested += requested;
+	live->allocated += allocated;
+
+	if (live->requested > peak->requested || live->allocated > peak->allocated) {
+		/* It may only look that way, if other threads have freed into their caches. */
+		caches_fold(set);
+		peak->requested = MAX(peak->requested, live->requested);
+		peak->allocated = MAX(peak->allocated, live->allocated);
+		caches_set_records(set);
+	} else if (own) {
+		cache_set_record(own);
+	}
+}
+
+void usage_reset_peaks(struct caches *set)
+{
+	caches_fold(set);
+	set->peak = set->live;
+	caches_set_records(set);
+}
+
+void cache_destroy(struct cache *cache)
+{
+	struct caches *set = cache->set;
+
+	cache_drain(cache);
+	cache_fold(cache);
+	set->allocs += atomic_load(&cache->allocs);
+	set->frees += atomic_load(&cache->frees);
+	list_del(&cache->link);
+	*cache->home = NULL;
+	free(cache);
+}

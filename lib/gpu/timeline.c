@@ -1,0 +1,353 @@
+// SPDX-License-Identifier: MIT
+#include "gpu/timeline.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+
+/* A timeline is polled once it has this many fences, so that they do not pile up. */
+#define FENCES_POLL_AT 4
+/* Behind this many, one that nobody waits for moves its last fence rather than add another. */
+#define FENCES_MAX 256
+
+enum key_kind {
+	KEY_STREAM,
+	KEY_LEGACY,
+	KEY_CONTEXT,
+	KEY_GRAPH,
+	KEY_GROUP,
+	KEY_KINDS,
+};
+
+struct fence {
+	struct list link;
+	CUcontext ctx;
+	CUevent event; /* made at first use, outside the lock */
+	uint64_t point;
+	bool recorded;
+};
+
+void timelines_init(struct timelines *set, struct monitor *monitor)
+{
+	*set = (struct timelines){ .monitor = monitor };
+	list_init(&set->streams);
+	list_init(&set->contexts);
+	list_init(&set->spare_fences);
+}
+
+static struct timeline *timeline_find(struct timelines *set, uint64_t major, uint64_t minor)
+{
+	return tree_item(tree_find(&set->by_key, major, minor), struct timeline, by_key);
+}
+
+static struct timeline *timeline_add(struct timelines *set, struct list *list, CUcontext ctx,
+				     uint64_t major, uint64_t minor)
+{
+	struct timeline *timeline = malloc(sizeof(*timeline));
+
+	if (!timeline)
+		return NULL;
+	*timeline = (struct timeline){ .set = set, .ctx = ctx };
+	list_init(&timeline->fences);
+	tree_insert(&set->by_key, &timeline->by_key, major, minor);
+	list_add_tail(list, &timeline->link);
+	return timeline;
+}
+
+static int timeline_create(struct timelines *set, const struct stream *stream, uint64_t major,
+			   uint64_t minor, struct timeline **timeline)
+{
+	struct timeline *context = NULL;
+	CUcontext ctx = NULL;
+	int err = stream_context(stream, &ctx);
+
+	if (err)
+		return err;
+	if (!stream->capture)
+		context =
+			timeline_find(set, KEY_CONTEXT, (uintptr_t)ctx) ?:
+				timeline_add(set, &set->contexts, ctx, KEY_CONTEXT, (uintptr_t)ctx);
+	if ((!stream->capture && !context) ||
+	    !(*timeline = timeline_add(set, &set->streams, ctx, major, minor)))
+		return error_no_memory();
+	(*timeline)->stream_id = stream->id;
+	(*timeline)->context = context;
+	(*timeline)->open = major % KEY_KINDS == KEY_GROUP;
+	set->count++;
+	return 0;
+}
+
+static int timeline_add_graph(struct timeline *timeline, struct capture *capture)
+{
+	struct capture **graphs;
+
+	if (timeline_has_graph(timeline, capture))
+		return 0;
+	graphs =
+		reallocarray(timeline->graphs, timeline->graph_count + 1, sizeof(struct capture *));
+	if (!graphs)
+		return error_no_memory();
+	capture_get(capture);
+	graphs[timeline->graph_count++] = capture;
+	timeline->graphs = graphs;
+	return 0;
+}
+
+int timeline_get(struct timelines *set, const struct stream *stream, uint64_t group,
+		 struct timeline **held)
+{
+	uint64_t major = KEY_STREAM, minor = stream->id;
+	struct timeline *timeline;
+	int err = 0;
+
+	if (stream->capture) {
+		major = group ? group * KEY_KINDS + KEY_GROUP :
+				stream->capture->id * KEY_KINDS + KEY_GRAPH;
+		minor = stream_name(stream);
+	} else if (stream->id == STREAM_ID_LEGACY) {
+		major = KEY_LEGACY;
+		minor = (uintptr_t)stream->ctx;
+	}
+	timeline = timeline_find(set, major, minor);
+	if (!timeline)
+		err = timeline_create(set, stream, major, minor, &timeline);
+	if (!err && stream->capture)
+		err = timeline_add_graph(timeline, stream->capture);
+	if (!err)
+		*held = timeline_hold(timeline);
+	return err;
+}
+
+void timelines_close_group(struct timelines *set, uint64_t group)
+{
+	struct timeline *timeline;
+
+	tree_for_each_with(timeline, &set->by_key, by_key, group * KEY_KINDS + KEY_GROUP)
+		timeline->open = false;
+}
+
+static struct fence *fence_add(struct timeline *timeline)
+{
+	struct fence *fence;
+
+	list_for_each(fence, &timeline->set->spare_fences, link) {
+		if (fence->ctx == timeline->ctx) {
+			list_del(&fence->link);
+			break;
+		}
+	}
+	fence = fence ?: calloc(1, sizeof(*fence));
+	if (!fence)
+		return NULL;
+	fence->ctx = timeline->ctx;
+	fence->point = timeline->set->now;
+	fence->recorded = false;
+	list_add_tail(&timeline->fences, &fence->link);
+	timeline->fence_count++;
+	timeline->fenced = fence->point;
+	return fence;
+}
+
+static void fence_remove(struct timeline *timeline, struct fence *fence)
+{
+	list_del(&fence->link);
+	list_add_after(&timeline->set->spare_fences, &fence->link);
+	timeline->fence_count--;
+	fence = list_last(&timeline->fences, struct fence, link);
+	timeline->fenced = fence ? fence->point : 0;
+}
+
+/* With no @handle, it fences the whole context. */
+static int fence_record(struct fence *fence, CUstream handle, bool may_block)
+{
+	CUstreamCaptureStatus status;
+	struct cuda_scope scope;
+	CUevent event;
+	int err = cuda_enter(&scope, fence->ctx);
+
+	if (err)
+		return err;
+	if (!fence->event) {
+		err = cuda_check(cuda.event_create(&event, CU_EVENT_DISABLE_TIMING),
+				 "cuEventCreate");
+		fence->event = err ? NULL : event;
+	}
+	/* While a blocking stream captures, recording on the legacy one would invalidate that. */
+	if (!err && handle == CU_STREAM_LEGACY &&
+	    cuda.stream_is_capturing(handle, &status) == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
+		err = -EBUSY;
+	if (!err)
+		err = handle ?
+			      cuda_check(cuda.event_record(fence->event, handle), "cuEventRecord") :
+			      context_fence(fence->ctx, fence->event, may_block);
+	cuda_leave(&scope);
+	return err;
+}
+
+static int timeline_record(struct timeline *timeline, CUstream handle, bool may_block)
+{
+	struct fence *fence = list_last(&timeline->fences, struct fence, link);
+	int err;
+
+	if (timeline->fence_count >= FENCES_MAX && timeline->awaited <= timeline->passed && fence &&
+	    fence->recorded)
+		fence_remove(timeline, fence);
+	fence = fence_add(timeline);
+	if (!fence)
+		return error_no_memory();
+	timeline_hold(timeline);
+	err = UNLOCKED(timeline->set->monitor, fence_record(fence, handle, may_block));
+	timeline_put(timeline);
+	fence->recorded = !err;
+	if (err)
+		fence_remove(timeline, fence);
+	return err;
+}
+
+/* Call in a scope. An error means that the context is broken; nothing is then known to be done. */
+static void fences_poll(struct timeline *timeline)
+{
+	struct fence *fence;
+
+	while ((fence = list_first(&timeline->fences, struct fence, link)) && fence->recorded) {
+		CUresult result = fence->point > timeline->passed ? cuda.event_query(fence->event) :
+								    CUDA_SUCCESS;
+
+		timeline->failure = result == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : result;
+		if (result)
+			return;
+		timeline->passed = MAX(timeline->passed, fence->point);
+		fence_remove(timeline, fence);
+	}
+}
+
+static void graphs_poll(struct timeline *timeline)
+{
+	size_t alive = 0;
+
+	for (size_t i = 0; i < timeline->graph_count; i++) {
+		if (atomic_load(&timeline->graphs[i]->alive))
+			timeline->graphs[alive++] = timeline->graphs[i];
+		else
+			capture_put(timeline->graphs[i]);
+	}
+	timeline->graph_count = alive;
+	if (!alive && !timeline->open)
+		timeline->passed = timeline->set->now;
+}
+
+void timeline_poll(struct timeline *timeline)
+{
+	struct timeline *context = timeline->context;
+	struct cuda_scope scope;
+
+	if (!context) {
+		graphs_poll(timeline);
+	} else if (timeline_has_fence(timeline) && cuda_usable() && !cuda_enter(&scope, NULL)) {
+		fences_poll(context);
+		timeline->passed = MAX(timeline->passed, context->passed);
+		timeline->failure = context->failure;
+		fences_poll(timeline);
+		cuda_leave(&scope);
+	}
+}
+
+int timeline_fence(struct timeline *timeline, CUstream handle)
+{
+	if (timeline_is_captured(timeline))
+		return 0;
+	if (timeline->fence_count >= FENCES_POLL_AT)
+		timeline_poll(timeline);
+	return timeline_record(timeline, handle, false);
+}
+
+int timeline_fence_blind(struct timeline *timeline, enum fence_effort effort)
+{
+	struct timeline *context = timeline->context;
+
+	if (!timeline_lacks_fence(timeline, timeline->marked))
+		return -EALREADY;
+	if (timeline->stream_id == STREAM_ID_LEGACY)
+		return timeline_record(timeline, CU_STREAM_LEGACY, false);
+	if (MAX(context->fenced, context->passed) >= timeline->marked)
+		return -EALREADY;
+	/* A second fence of the context would be held up by whatever holds up the first. */
+	if (effort == FENCE_HARMLESS || (effort == FENCE_CONTEXT && context->fence_count))
+		return -EBUSY;
+	return timeline_record(context, NULL, effort == FENCE_BLOCKING);
+}
+
+/* Waits for @event, or with none for all work in the context. */
+static int context_wait(CUcontext ctx, CUevent event)
+{
+	struct cuda_scope scope;
+	int err = cuda_enter(&scope, ctx);
+
+	if (err)
+		return err;
+	err = event ? cuda_check(cuda.event_sync(event), "cuEventSynchronize") :
+		      context_fence(ctx, NULL, true);
+	cuda_leave(&scope);
+	return err;
+}
+
+bool timeline_finish(struct timeline *timeline)
+{
+	struct monitor *monitor = timeline->set->monitor;
+	const struct timeline *covering;
+	const struct fence *last;
+
+	timeline_poll(timeline);
+	/* A graph's launches can be on any stream, and outlast the graph. */
+	if (timeline_is_captured(timeline))
+		return !timeline->graph_count ||
+		       !UNLOCKED(monitor, context_wait(timeline->ctx, NULL));
+
+	timeline_fence_blind(timeline, FENCE_BLOCKING);
+	covering = timeline->fenced >= timeline->marked ? timeline : timeline->context;
+	last = list_last(&covering->fences, struct fence, link);
+	if (last && timeline->passed < timeline->marked)
+		UNLOCKED(monitor, context_wait(timeline->ctx, last->event));
+	timeline_poll(timeline);
+	/* No work runs in a context that is broken. */
+	return timeline->passed >= timeline->marked || timeline->failure;
+}
+
+static void timeline_free(struct timeline *timeline)
+{
+	struct fence *fence;
+
+	while ((fence = list_first(&timeline->fences, struct fence, link)))
+		fence_remove(timeline, fence);
+	while (timeline->graph_count)
+		capture_put(timeline->graphs[--timeline->graph_count]);
+	tree_remove(&timeline->set->by_key, &timeline->by_key);
+	list_del(&timeline->link);
+	free(timeline->graphs);
+	free(timeline);
+}
+
+void timeline_destroy(struct timeline *timeline)
+{
+	timeline->set->count--;
+	timeline_free(timeline);
+}
+
+void timelines_destroy(struct timelines *set)
+{
+	struct fence *fence, *next;
+	struct cuda_scope scope;
+	struct tree_node *node;
+	bool entered;
+
+	while ((node = tree_ceiling(&set->by_key, 0, 0)))
+		timeline_free(container_of(node, struct timeline, by_key));
+	entered = !list_empty(&set->spare_fences) && !cuda_enter(&scope, NULL);
+	list_for_each_safe(fence, next, &set->spare_fences, link) {
+		if (entered && fence->event)
+			cuda.event_destroy(fence->event);
+		free(fence);
+	}
+	if (entered)
+		cuda_leave(&scope);
+}

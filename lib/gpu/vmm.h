@@ -1,0 +1,48 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * Memory from CUDA's virtual memory calls, on a device or on the host: physical
+ * pieces of one size, mapped side by side in reserved address ranges. The driver
+ * maps only whole pieces. No call waits for kernels, so the caller must.
+ */
+#ifndef PINNED_GPU_VMM_H
+#define PINNED_GPU_VMM_H
+
+#include "base/span.h"
+#include "gpu/driver.h"
+#include "gpu/meter.h"
+
+struct vmm;
+
+struct vmm_config {
+	CUcontext ctx;
+	CUmemAllocationProp prop;
+	size_t piece; /* a multiple of the driver's granularity; a power of two if divisible */
+	size_t reservation; /* addresses to reserve at a time */
+	bool divisible; /* pieces can be released and mapped again one by one */
+	unsigned int generation;
+	struct meter *meter;
+};
+
+/* Only the memory's own location has access at first. */
+int vmm_create(const struct vmm_config *config, struct vmm **vmm);
+
+/* Memory that has not been released stays mapped for good. */
+void vmm_destroy(struct vmm *vmm);
+
+struct vmm *vmm_of(const struct span *span);
+
+/* Gives @device access to @extents and to all that is mapped later. */
+int vmm_grant(struct vmm *vmm, int device, const struct extent *extents, size_t count);
+
+/* Where the next growth is likely to begin. */
+uintptr_t vmm_next_address(struct vmm *vmm);
+
+int vmm_grow(struct vmm *vmm, size_t size, struct extent *extent);
+int vmm_release(struct vmm *vmm, const struct extent *extent);
+
+/* Maps @extents a second time, side by side. */
+int vmm_map(struct vmm *vmm, const struct extent *extents, size_t count, size_t size,
+	    uintptr_t *addr);
+int vmm_unmap(struct vmm *vmm, uintptr_t addr, size_t size);
+
+#endif

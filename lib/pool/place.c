@@ -1,0 +1,254 @@
+// SPDX-License-Identifier: MIT
+/* Where a block comes from: idle memory, new memory, or a view of scattered idle pages. */
+#include "pool/request.h"
+
+/* From this size a block costs no more than itself, rounded to a grain. */
+#define LARGE_BLOCK (64 * MIB)
+/* A smaller one may bring this much with it, where growth cannot extend what is there. */
+#define GROW_AHEAD_MAX (32 * MIB)
+#define SMALL_VIEWS_MAX 32
+/* Idle views cost page tables in the driver and on the GPU: about 2 MiB a GiB on the host. */
+#define IDLE_VIEWS_MAX 256
+#define IDLE_BYTES_PER_RESERVED 4
+#define IDLE_BYTES_BASE (16 * GIB)
+#define RUN_SEARCH_MAX 256
+/* Memory behind streams that we cannot reach, from which a context fence is worth its risk. */
+#define STRANDED_MAX (64 * MIB)
+/* A fence on an idle stream passes within this, and any growth takes longer. */
+#define FENCE_LINGER_NS (20 * NS_PER_US)
+
+static bool request_place(struct request *request, struct heap_range *range)
+{
+	struct block *block = request->block;
+	struct heap *heap = &request->pool->supply.heap;
+
+	if (!range || heap_stock(heap, 1))
+		return false;
+	block->range = heap_take(heap, range, range->addr, block->size);
+	return true;
+}
+
+/* A private pool looks to its own two bins first. */
+bool request_fit(struct request *request, const struct heap_bins *bins)
+{
+	struct heap_range *best = NULL;
+
+	for (unsigned int i = 0; i < bins->count; i++) {
+		struct heap_range *range = heap_fit(bins->bin[i], request->block->size);
+
+		if (range && (!best || range->size < best->size))
+			best = range;
+		if (best && bins->bin[i] == &request->block->arena->clean)
+			break;
+	}
+	return request_place(request, best);
+}
+
+/* Across ranges of several bins. The search skips the fullest bin's, so it is bounded. */
+static bool request_fit_run(struct request *request, const struct heap_bins *bins)
+{
+	size_t ranges = 0, most = 0;
+
+	for (unsigned int i = 0; i < bins->count; i++) {
+		ranges += bins->bin[i]->count;
+		most = MAX(most, bins->bin[i]->count);
+	}
+	return ranges - most <= RUN_SEARCH_MAX &&
+	       request_place(request,
+			     heap_fit_run(&request->pool->supply.heap, bins, request->block->size));
+}
+
+bool request_reuse(struct request *request, const struct heap_bins *bins)
+{
+	struct block *block = request->block;
+
+	return request_fit(request, bins) || request_fit_run(request, bins) ||
+	       (block->view = view_reuse(&request->pool->views, bins, block->size));
+}
+
+/*
+ * Whether other streams hold enough behind fences that have not been recorded.
+ * A context fence invalidates any capture that we have not been told of, so it
+ * is not taken for a small gain.
+ */
+static bool request_wants_context_fence(const struct request *request)
+{
+	struct pinned_pool *pool = request->pool;
+	size_t size = request->block->size, idle = 0;
+	struct timeline *timeline;
+	bool awaited = false;
+	struct lane *lane;
+
+	if (request->stream->capture)
+		return false;
+	streams_for_each(timeline, pool) {
+		if (timeline->stream_id == STREAM_ID_LEGACY)
+			continue;
+		awaited |= timeline_lacks_fence(timeline, timeline->awaited);
+		lanes_for_each(lane, &pool->arenas, timeline) {
+			if (!arena_is_private(lane->arena) || lane->arena == request->block->arena)
+				idle += MIN(lane_withheld(lane, &request->bins),
+					    lane_unfenced(lane));
+		}
+	}
+	return (awaited && pool->blocks.pending >= MAX(size, STRANDED_MAX)) ||
+	       (idle >= MIN(STRANDED_MAX, pool->supply.reserved / 2) && idle >= size / 2 && idle);
+}
+
+static bool request_reclaim(struct request *request)
+{
+	struct pinned_pool *pool = request->pool;
+	const struct heap_bins *bins = &request->bins;
+	bool fenced = false;
+
+	/* In this order, or drained blocks would coalesce with finished memory and hold it back. */
+	streams_collect(pool, bins);
+	caches_drain(&pool->caches);
+	if (request_reuse(request, bins))
+		return true;
+
+	/* This stream's own handle is at hand, for the blocks that wait for it. */
+	if (request->timeline &&
+	    timeline_lacks_fence(request->timeline, request->timeline->awaited))
+		fenced = !stream_fence(pool, request->timeline, request->stream->handle);
+	fenced |= streams_fence(
+		pool, request_wants_context_fence(request) ? FENCE_CONTEXT : FENCE_HARMLESS, bins);
+	if (!fenced)
+		return false;
+	streams_linger(pool, bins, FENCE_LINGER_NS);
+	return request_reuse(request, bins);
+}
+
+/* Idle bytes just below where the source would grow. */
+static size_t request_tail(const struct request *request, uintptr_t next)
+{
+	const struct heap *heap = &request->pool->supply.heap;
+	const struct heap_range *range;
+	uintptr_t start = next;
+
+	while (start && (range = heap_find(heap, start - 1)) &&
+	       heap_bins_have(&request->bins, range->bin))
+		start = range->addr;
+	return next - start;
+}
+
+/* The most that the pool may hold before it prefers a view to growth. */
+static size_t request_allowance(const struct request *request, size_t high)
+{
+	const struct pinned_pool *pool = request->pool;
+
+	/* Just under 5%: the more slack there is, the fewer views are needed. */
+	if (pool->on_device)
+		return high + high / 21;
+	/* Every host view is a lasting registration, so churn of small blocks gets some slack. */
+	if (request->block->size < LARGE_BLOCK && pool->views.made >= SMALL_VIEWS_MAX)
+		return high + high / 4 + LARGE_BLOCK;
+	return high;
+}
+
+/* These return -EAGAIN if another thread has taken the memory that they counted on. */
+
+static int request_extend(struct request *request, size_t need, bool adjoins)
+{
+	struct pinned_pool *pool = request->pool;
+	size_t want = 0;
+	int err;
+
+	if (!adjoins && need < LARGE_BLOCK)
+		want = MIN(pool->supply.reserved / 8, GROW_AHEAD_MAX);
+	err = pool_grow(pool, need, want, NULL);
+	if (err == -ENOMEM && want > need)
+		err = pool_grow(pool, need, 0, NULL);
+	if (err)
+		return err;
+	return request_reuse(request, &request->bins) ? 0 : -EAGAIN;
+}
+
+static int request_remap(struct request *request)
+{
+	size_t size = request->block->size, material = view_material(&request->bins, size);
+	struct pinned_pool *pool = request->pool;
+	int err;
+
+	if (material < size) {
+		size_t before = pool->supply.reserved;
+
+		err = request_extend(request, size - material, true);
+		if (err != -EAGAIN)
+			return err;
+		if (!pool->supply.obtained.remappable) {
+			request->no_views = true;
+			pool_release(pool, before);
+			return -EAGAIN;
+		}
+	}
+	err = view_create(&pool->views, &request->bins, size, request->block->arena,
+			  &request->block->view);
+	if (!err || err == -EAGAIN)
+		return err;
+	/* New memory may still do, from a backend that needs no registration. */
+	request->no_views = true;
+	return -EAGAIN;
+}
+
+/* Whether another view may be made, after making room if that is cheap. Unlocks. */
+static bool views_have_room(struct pinned_pool *pool)
+{
+	struct views *views = &pool->views;
+	struct view *oldest = list_first(&views->idle, struct view, link);
+
+	if (views->idle_count < IDLE_VIEWS_MAX &&
+	    views->idle_bytes <= IDLE_BYTES_BASE + IDLE_BYTES_PER_RESERVED * pool->supply.reserved)
+		return true;
+	if (pool->source->slow_release)
+		return false;
+
+	/* What is still in use now can go the next time. */
+	if (oldest && oldest->timeline && timeline_lacks_fence(oldest->timeline, oldest->point))
+		timeline_fence_blind(oldest->timeline, FENCE_HARMLESS);
+	views_unmap(views, sub_or_zero(views->idle_count, 2));
+	return true;
+}
+
+static int request_grow(struct request *request)
+{
+	struct pinned_pool *pool = request->pool;
+	size_t size = request->block->size, unit = pool->supply.increments.unit;
+	uintptr_t next =
+		pool->source->ops->next_address(pool->source, pool->supply.config.generation);
+	size_t tail = request_tail(request, next), need, high, saving = 0;
+	bool frugal;
+	int err;
+
+	need = round_up(tail < size ? size - tail : size, unit);
+	if (!request->no_views)
+		saving = sub_or_zero(
+			need,
+			round_up(sub_or_zero(size, view_material(&request->bins, size)), unit));
+
+	caches_fold(&pool->caches);
+	high = MAX(pool->high_water, caches_live(&pool->caches) + pool->blocks.pending + size);
+	frugal = pool->supply.reserved + pool->supply.growing + need >
+			 request_allowance(request, high) &&
+		 saving && saving >= MIN(need, high / 128);
+	if (frugal && views_have_room(pool))
+		return request_remap(request);
+
+	err = request_extend(request, need, next);
+	return err == -ENOMEM && saving ? request_remap(request) : err;
+}
+
+int request_try(struct request *request)
+{
+	struct pinned_pool *pool = request->pool;
+
+	for (;;) {
+		int err;
+
+		if (request_reclaim(request))
+			return 0;
+		err = heap_stock(&pool->supply.heap, 1) ?: request_grow(request);
+		if (err != -EAGAIN)
+			return err;
+	}
+}

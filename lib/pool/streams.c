@@ -1,0 +1,98 @@
+// SPDX-License-Identifier: MIT
+#include "pool/streams.h"
+
+#define LINGER_SPIN_NS (20 * NS_PER_US)
+#define LINGER_STEP_NS (100 * NS_PER_US)
+#define SWEEP_SLACK 16
+
+int stream_timeline(struct pinned_pool *pool, const struct stream *stream,
+		    struct timeline **timeline)
+{
+	if (!stream_is_named(stream))
+		return 0;
+	/* A program that keeps making streams must not pile up their timelines. */
+	if (pool->timelines.count >= 2 * pool->streams_kept + SWEEP_SLACK)
+		streams_collect(pool, NULL);
+	return timeline_get(&pool->timelines, stream, 0, timeline);
+}
+
+void stream_poll(struct pinned_pool *pool, struct timeline *timeline)
+{
+	timeline_poll(timeline);
+	blocks_resume(&pool->blocks, timeline);
+}
+
+int stream_fence(struct pinned_pool *pool, struct timeline *timeline, CUstream handle)
+{
+	int err = timeline_fence(timeline, handle);
+
+	blocks_resume(&pool->blocks, timeline);
+	return err;
+}
+
+void stream_tend(struct pinned_pool *pool, struct timeline *timeline, const struct lane *lane,
+		 CUstream handle)
+{
+	bool hoards = lane && lane_unfenced(lane) > LANE_UNFENCED_MAX && !stream_is_legacy(handle);
+
+	if (timeline && (hoards || timeline_lacks_fence(timeline, timeline->awaited)))
+		stream_fence(pool, timeline, handle);
+}
+
+bool stream_withholds(struct pinned_pool *pool, struct timeline *timeline,
+		      const struct heap_bins *own)
+{
+	return timeline->awaited > timeline->passed || lanes_withheld(&pool->arenas, timeline, own);
+}
+
+void streams_collect(struct pinned_pool *pool, const struct heap_bins *own)
+{
+	struct timeline *timeline, *next;
+
+	streams_for_each(timeline, pool)
+		stream_poll(pool, timeline);
+	list_for_each_safe(timeline, next, &pool->timelines.streams, link) {
+		lanes_collect(&pool->arenas, timeline, own);
+		if (!timeline->refs)
+			timeline_destroy(timeline);
+	}
+	pool->streams_kept = pool->timelines.count;
+}
+
+bool streams_fence(struct pinned_pool *pool, enum fence_effort effort, const struct heap_bins *own)
+{
+	struct timeline *timeline;
+	bool any = false;
+
+	streams_for_each(timeline, pool) {
+		timeline_hold(timeline);
+		any |= stream_withholds(pool, timeline, own) &&
+		       !timeline_fence_blind(timeline, effort);
+		timeline_put(timeline);
+	}
+	return any;
+}
+
+bool streams_expected(struct pinned_pool *pool, const struct heap_bins *own)
+{
+	struct timeline *timeline;
+
+	streams_for_each(timeline, pool) {
+		if (timeline_has_fence(timeline) && !timeline->failure &&
+		    stream_withholds(pool, timeline, own))
+			return cuda_usable();
+	}
+	return false;
+}
+
+void streams_linger(struct pinned_pool *pool, const struct heap_bins *own, uint64_t ns)
+{
+	uint64_t start = clock_ns(), elapsed;
+
+	streams_collect(pool, own);
+	while (streams_expected(pool, own) && (elapsed = clock_ns() - start) < ns) {
+		if (elapsed >= LINGER_SPIN_NS)
+			monitor_sleep(&pool->monitor, LINGER_STEP_NS);
+		streams_collect(pool, own);
+	}
+}

@@ -1,0 +1,152 @@
+// SPDX-License-Identifier: MIT
+#include "supply/supply.h"
+
+#include <stdio.h>
+
+#include "base/error.h"
+#include "base/size.h"
+
+static void operation_begin(struct supply *supply)
+{
+	while (supply->exclusive)
+		monitor_wait(supply->monitor);
+	supply->operations++;
+	monitor_unlock(supply->monitor);
+}
+
+static int operation_end(struct supply *supply, int result)
+{
+	monitor_lock(supply->monitor);
+	supply->operations--;
+	monitor_wake(supply->monitor);
+	return result;
+}
+
+/* Runs one of the source's operations without the lock, and yields its result. */
+#define OPERATE(supply, op, ...)  \
+	(operation_begin(supply), \
+	 operation_end(supply, (supply)->source->ops->op((supply)->source, __VA_ARGS__)))
+
+static const char *cap_name(const struct supply *supply)
+{
+	return supply->source->on_device ? "device_max" : "host_max";
+}
+
+static int cap_error(const struct supply *supply, size_t need)
+{
+	return error_set(ENOMEM, "%s more would pass %s of %s; raise it or free something",
+			 SIZE_TEXT(need), cap_name(supply), SIZE_TEXT(supply_cap(supply)));
+}
+
+int supply_available(struct supply *supply, struct availability *availability)
+{
+	struct source *source = supply->source;
+	struct config config = supply->config;
+	int err = UNLOCKED(supply->monitor, source->ops->available(source, &config, availability));
+	size_t room = sub_or_zero(supply_cap(supply), supply->reserved);
+
+	if (err)
+		return err;
+	availability->total = MIN(availability->total, supply_cap(supply));
+	if (room <= availability->available) {
+		availability->available = room;
+		snprintf(availability->limit, sizeof(availability->limit), "%s of %s",
+			 cap_name(supply), SIZE_TEXT(supply_cap(supply)));
+	}
+	return 0;
+}
+
+void supply_note(struct supply *supply, const struct obtained *obtained)
+{
+	supply->peak_reserved = MAX(supply->peak_reserved, supply->reserved);
+	if (obtained)
+		supply->obtained = *obtained;
+}
+
+int supply_grow(struct supply *supply, size_t need, size_t want, const atomic_bool *cancel,
+		struct heap_range **range)
+{
+	struct growth growth = { .config = supply->config, .cancel = cancel };
+	size_t unit = supply->increments.unit, room = round_down(supply_room(supply), unit);
+	struct extent *extent = &growth.extent;
+	int err;
+
+	need = round_up(need, unit);
+	if (need > room)
+		return cap_error(supply, need);
+	growth.size = MIN(MAX(need, round_down(want, unit)), room);
+
+	supply->growing += growth.size;
+	err = OPERATE(supply, grow, &growth);
+	supply->growing -= growth.size;
+	if (err)
+		return err;
+	err = heap_stock(&supply->heap, 1);
+	if (err) {
+		OPERATE(supply, release, extent);
+		return err;
+	}
+	*range = heap_add(&supply->heap, extent->span, extent->addr, extent->size);
+	supply->reserved += extent->size;
+	growth.obtained.remappable = extent->span->grain;
+	supply_note(supply, &growth.obtained);
+	return 0;
+}
+
+/* The range leaves the heap first, since its addresses may come back through another growth. */
+int supply_release(struct supply *supply, struct heap_range **range)
+{
+	struct extent extent = { (*range)->span, (*range)->addr, (*range)->size };
+	int err;
+
+	heap_remove(&supply->heap, *range);
+	*range = NULL;
+	supply->outside += extent.size;
+	err = OPERATE(supply, release, &extent);
+	if (!err) {
+		supply_remove_outside(supply, extent.size);
+	} else if (!heap_stock(&supply->heap, 1)) {
+		*range = heap_add(&supply->heap, extent.span, extent.addr, extent.size);
+		supply->outside -= extent.size;
+	}
+	return err;
+}
+
+int supply_release_all(struct supply *supply)
+{
+	const struct heap_range *range = heap_first(&supply->heap);
+	int err = 0;
+
+	while (range) {
+		struct extent extent = heap_extent(&supply->heap, &range);
+
+		err = OPERATE(supply, release, &extent) ?: err;
+	}
+	return err;
+}
+
+int supply_map(struct supply *supply, const struct extent *extents, size_t count, size_t size,
+	       uintptr_t *addr)
+{
+	return OPERATE(supply, map, extents, count, size, addr);
+}
+
+int supply_unmap(struct supply *supply, const struct extent *first, uintptr_t addr, size_t size)
+{
+	return OPERATE(supply, unmap, first, addr, size);
+}
+
+int supply_add_outside(struct supply *supply, size_t size)
+{
+	if (size > supply_room(supply))
+		return cap_error(supply, size);
+	supply->reserved += size;
+	supply->outside += size;
+	return 0;
+}
+
+void supply_remove_outside(struct supply *supply, size_t size)
+{
+	supply->reserved -= size;
+	supply->outside -= size;
+}

@@ -1,0 +1,65 @@
+/* SPDX-License-Identifier: MIT */
+/* All the memory that a pool holds: getting it from the source within the cap, and giving it back.
+ */
+#ifndef PINNED_SUPPLY_SUPPLY_H
+#define PINNED_SUPPLY_SUPPLY_H
+
+#include "base/heap.h"
+#include "base/monitor.h"
+#include "supply/source.h"
+
+/* Invariant: @reserved is the size of the heap plus @outside. */
+struct supply {
+	struct monitor *monitor;
+	struct source *source;
+	struct config config;
+	struct increments increments;
+	struct obtained obtained; /* by the latest growth */
+
+	struct heap heap;
+	size_t reserved, peak_reserved;
+	size_t outside; /* shared regions, and memory on its way back to the source */
+	size_t growing; /* not yet reserved, but counts against the cap */
+	unsigned int operations; /* calls of the source in flight */
+	bool exclusive; /* no further operation may begin */
+};
+
+static inline size_t supply_cap(const struct supply *supply)
+{
+	const struct settings *settings = &supply->config.settings;
+
+	return supply->source->on_device ? settings->device_max : settings->host_max;
+}
+
+/* What the cap still allows. */
+static inline size_t supply_room(const struct supply *supply)
+{
+	return sub_or_zero(supply_cap(supply), supply->reserved + supply->growing);
+}
+
+/* What the source could give within the cap. Unlocks. */
+int supply_available(struct supply *supply, struct availability *availability);
+
+/* Adds at least @need bytes to the heap, or @want if allowed, as a taken range. Unlocks. */
+int supply_grow(struct supply *supply, size_t need, size_t want, const atomic_bool *cancel,
+		struct heap_range **range);
+
+/* Gives a taken range back. *@range is then NULL, or after a failure still taken. Unlocks. */
+int supply_release(struct supply *supply, struct heap_range **range);
+
+/* Gives back the whole heap, which is then fit only to be destroyed. Unlocks. */
+int supply_release_all(struct supply *supply);
+
+/* As in struct source_ops. Both unlock. */
+int supply_map(struct supply *supply, const struct extent *extents, size_t count, size_t size,
+	       uintptr_t *addr);
+int supply_unmap(struct supply *supply, const struct extent *first, uintptr_t addr, size_t size);
+
+/* Counts memory from elsewhere against the cap, and stops counting it. */
+int supply_add_outside(struct supply *supply, size_t size);
+void supply_remove_outside(struct supply *supply, size_t size);
+
+/* Notes that more memory is in place. @obtained may be NULL. */
+void supply_note(struct supply *supply, const struct obtained *obtained);
+
+#endif
