@@ -39,7 +39,7 @@ static inline __attribute__((always_inline)) bool alloc_cached(struct pinned_poo
 		block_discard(pool, block);
 		return false;
 	}
-	block->requested = size;
+	__atomic_store_n(&block->requested, size, __ATOMIC_RELAXED); /* a walk may be reading it */
 	block->epoch = cache->epoch;
 	owner_add(&cache->allocs, 1);
 	peak = tally_passes(&cache->net.requested, &cache->record.requested, size);

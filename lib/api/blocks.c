@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* The calls about a live block. */
+/* The calls about blocks that have been handed out. */
 #include "api/call.h"
 
 static int record(struct pinned_pool *pool, const void *ptr, CUstream handle, bool until_free)
@@ -51,4 +51,87 @@ int pinned_find(struct pinned_pool *pool, const void *ptr, void **base, size_t *
 		*size = block->requested;
 	monitor_unlock(&pool->monitor);
 	return err;
+}
+
+/* Without the lock, only for a simple block. */
+static inline struct pinned_block_info block_describe(const struct block *block, void *data)
+{
+	return (struct pinned_block_info){
+		.size = sizeof(struct pinned_block_info),
+		.ptr = (void *)block_addr(block),
+		.requested_bytes = __atomic_load_n(&block->requested, __ATOMIC_RELAXED),
+		.allocated_bytes = block->size,
+		.stream = stream_is_legacy(block->handle) ? NULL : block->handle,
+		.data = data,
+	};
+}
+
+static int query_locked(struct pinned_pool *pool, uintptr_t addr, struct pinned_block_info *out)
+{
+	struct block *block = block_lookup(&pool->blocks, addr, SIZE_MAX);
+	struct pinned_block_info info;
+
+	if (!block || block_state(block) == BLOCK_IDLE)
+		return error_set(ENOENT, "no live block of the pool starts at that address");
+	info = block_describe(block, block->data);
+	return sized_write(out, &info, sizeof(info));
+}
+
+int pinned_block_query(struct pinned_pool *pool, const void *ptr, struct pinned_block_info *info)
+{
+	uintptr_t addr = (uintptr_t)ptr;
+	int err = pool_check(pool);
+	struct block *block;
+
+	if (err)
+		return err;
+	block = block_lookup(&pool->blocks, addr, LOOKUP_STEPS);
+	if (unlikely(!block || atomic_load(&block->tag) != (addr | BLOCK_SIMPLE) || !info ||
+		     info->size != sizeof(*info)))
+		return LOCKED(&pool->monitor, query_locked(pool, addr, info));
+	*info = block_describe(block, NULL);
+	return 0;
+}
+
+int pinned_block_set_data(struct pinned_pool *pool, const void *ptr, void *data)
+{
+	int err = pool_check(pool);
+	struct block *block;
+
+	if (err)
+		return err;
+	monitor_lock(&pool->monitor);
+	err = block_find_tracked(&pool->blocks, (uintptr_t)ptr, &block);
+	if (!err)
+		block->data = data;
+	monitor_unlock(&pool->monitor);
+	return err;
+}
+
+struct walk {
+	pinned_block_fn fn;
+	void *arg;
+};
+
+static void walk_visit(struct block *block, void *arg)
+{
+	struct pinned_block_info info = block_describe(block, block->data);
+	const struct walk *walk = arg;
+
+	/* An idle block that waits for nothing is in a thread's cache. */
+	info.pending = block_state(block) == BLOCK_IDLE;
+	if (!info.pending || block->use_count)
+		walk->fn(&info, walk->arg);
+}
+
+int pinned_pool_walk(struct pinned_pool *pool, pinned_block_fn fn, void *arg)
+{
+	int err = pool_check(pool);
+
+	if (err || !fn)
+		return err ?: error_null("the function");
+	monitor_lock(&pool->monitor);
+	blocks_visit(&pool->blocks, walk_visit, &(struct walk){ fn, arg });
+	monitor_unlock(&pool->monitor);
+	return 0;
 }

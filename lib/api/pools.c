@@ -81,6 +81,18 @@ int pinned_pool_set_oom(struct pinned_pool *pool, pinned_oom_fn fn, void *arg)
 	return 0;
 }
 
+int pinned_pool_set_map_hook(struct pinned_pool *pool, pinned_map_fn fn, void *arg)
+{
+	int err = pool_check(pool);
+
+	if (err)
+		return err;
+	monitor_lock(&pool->monitor);
+	pool->supply.hook = (struct map_hook){ fn, pool, arg };
+	monitor_unlock(&pool->monitor);
+	return 0;
+}
+
 int pinned_reserve(struct pinned_pool *pool, size_t size, unsigned int flags)
 {
 	int err = pool_check(pool);

@@ -91,9 +91,10 @@ void lanes_collect(struct arenas *set, struct timeline *timeline, const struct h
 	lanes_for_each(lane, set, timeline) {
 		struct heap_bin *clean = &arena_or_general(lane->arena)->clean;
 
-		heap_move(lane_heap(lane), &lane->frozen, timeline->passed, clean, 0);
+		heap_move(lane_heap(lane), &lane->frozen, timeline_cleared(timeline), clean, 0);
 		if (!own || !heap_bins_have(own, &lane->idle))
-			heap_move(lane_heap(lane), &lane->idle, timeline->passed, clean, 0);
+			heap_move(lane_heap(lane), &lane->idle, timeline_cleared(timeline), clean,
+				  0);
 		if (!lane->refs && !lane_withheld(lane, NULL))
 			lane_destroy(lane);
 	}

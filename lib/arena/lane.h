@@ -46,6 +46,12 @@ static inline size_t lane_unfenced(const struct lane *lane)
 	return timeline_lacks_fence(lane->timeline, lane->recent_point) ? lane->recent_bytes : 0;
 }
 
+/* Whether a fence on the lane's stream would free enough for other streams to be worth it. */
+static inline bool lane_hoards(const struct lane *lane)
+{
+	return !lane->timeline->set->strict && lane_unfenced(lane) > LANE_UNFENCED_MAX;
+}
+
 /* Its bytes that a request which draws on @own (or NULL) cannot have yet. */
 static inline size_t lane_withheld(const struct lane *lane, const struct heap_bins *own)
 {

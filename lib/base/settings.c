@@ -29,6 +29,8 @@ struct key {
 };
 
 static const char *const backends[] = { "auto", "kmod", "hugetlb", "thp", "pages", "driver", NULL };
+static const char *const device_backends[] = { "auto", "vmm", "malloc", NULL };
+static const char *const reuses[] = { "any", "stream", NULL };
 static const char *const cuda_modes[] = { "auto", "require", "off", NULL };
 static const char *const needs[] = { "off", "prefer", "require", NULL };
 
@@ -48,6 +50,8 @@ static const struct key keys[] = {
 	KEY(host_max, .type = KEY_LIMIT),
 	KEY(device_max, .type = KEY_LIMIT),
 	KEY(max_wait_ms, .type = KEY_NUMBER, .max = WAIT_MAX_MS),
+	KEY(device_backend, .type = KEY_CHOICE, .choices = device_backends),
+	KEY(reuse, .type = KEY_CHOICE, .choices = reuses),
 };
 
 const char *pinned_backend_name(enum pinned_backend backend)

@@ -24,10 +24,23 @@ enum setting_need {
 	SETTING_REQUIRE,
 };
 
+enum setting_device_backend {
+	SETTING_DEVICE_AUTO,
+	SETTING_DEVICE_VMM,
+	SETTING_DEVICE_MALLOC,
+};
+
+enum setting_reuse {
+	SETTING_REUSE_ANY,
+	SETTING_REUSE_STREAM,
+};
+
 struct settings {
 	size_t host_max;
 	size_t device_max;
 	int backend; /* enum pinned_backend; NONE is "auto" */
+	int device_backend; /* enum setting_device_backend */
+	int reuse; /* enum setting_reuse */
 	int cuda; /* enum setting_cuda */
 	int huge; /* enum setting_need */
 	int numa; /* enum setting_need */

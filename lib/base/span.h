@@ -21,4 +21,12 @@ struct extent {
 	size_t size;
 };
 
+/* A second mapping at @addr: whole pieces, coarsest grain first, that add up to @size. */
+struct remapping {
+	uintptr_t addr;
+	size_t size;
+	struct extent *extents;
+	size_t count;
+};
+
 #endif

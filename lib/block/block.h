@@ -43,6 +43,7 @@ struct block {
 	uint64_t point; /* on that lane's timeline */
 	struct use *uses;
 	unsigned int use_count, use_capacity;
+	void *data; /* the user's; only a tracked block has any */
 	struct tree_node node; /* among the waiting blocks, or the shared regions */
 };
 

@@ -157,6 +157,7 @@ void block_destroy(struct blocks *set, struct block *block)
 	block->lane = NULL;
 	block->range = NULL;
 	block->view = NULL;
+	block->data = NULL;
 	block->next = set->spares;
 	set->spares = block;
 }

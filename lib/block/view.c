@@ -15,14 +15,14 @@ struct view *view_find(const struct views *set, uintptr_t addr)
 {
 	struct view *view = tree_item(tree_floor(&set->by_addr, addr, 0), struct view, by_addr);
 
-	return view && addr - view->addr < view->size ? view : NULL;
+	return view && addr - view->map.addr < view->map.size ? view : NULL;
 }
 
 static void view_leave_idle(struct views *set, struct view *view)
 {
 	list_del(&view->link);
 	set->idle_count--;
-	set->idle_bytes -= view->size;
+	set->idle_bytes -= view->map.size;
 	timeline_put(view->timeline);
 	view->timeline = NULL;
 }
@@ -35,7 +35,7 @@ void view_vacate(struct views *set, struct view *view, struct timeline *timeline
 	view->point = point;
 	list_add_tail(&set->idle, &view->link);
 	set->idle_count++;
-	set->idle_bytes += view->size;
+	set->idle_bytes += view->map.size;
 }
 
 struct extent range_grains(const struct heap_range *range)
@@ -92,7 +92,7 @@ size_t view_material(const struct heap_bins *bins, size_t enough)
 static void view_take(struct heap *heap, struct view *view, size_t size)
 {
 	for (view->part_count = 0; size; view->part_count++) {
-		const struct extent *extent = &view->extents[view->part_count];
+		const struct extent *extent = &view->map.extents[view->part_count];
 		struct view_part *part = &view->parts[view->part_count];
 		struct heap_range *first = heap_find(heap, extent->addr);
 		size_t length = MIN(size, extent->size);
@@ -108,7 +108,7 @@ static void view_take(struct heap *heap, struct view *view, size_t size)
 static bool view_is_free(const struct heap *heap, const struct view *view,
 			 const struct heap_bins *bins, size_t size)
 {
-	for (const struct extent *extent = view->extents; size; extent++) {
+	for (const struct extent *extent = view->map.extents; size; extent++) {
 		size_t length = MIN(size, extent->size);
 
 		if (heap_run(heap, bins, heap_find(heap, extent->addr), extent->addr, length) <
@@ -125,11 +125,11 @@ struct view *view_reuse(struct views *set, const struct heap_bins *bins, size_t 
 	struct view *view, *best = NULL;
 
 	list_for_each(view, &set->idle, link) {
-		if (view->size >= size && (!best || view->size < best->size) &&
+		if (view->map.size >= size && (!best || view->map.size < best->map.size) &&
 		    view_is_free(heap, view, bins, size))
 			best = view;
 	}
-	if (!best || heap_stock(heap, best->extent_count))
+	if (!best || heap_stock(heap, best->map.count))
 		return NULL;
 	view_leave_idle(set, best);
 	view_take(heap, best, size);
@@ -153,16 +153,18 @@ static struct view *view_plan(const struct heap_bins *bins, size_t size, size_t 
 
 	if (!view)
 		return NULL;
-	view->parts = (struct view_part *)&view->extents[count];
-	grains_pick(bins, size, view->extents, &count);
-	qsort(view->extents, count, sizeof(struct extent), extent_compare);
+	view->map.extents = view->storage;
+	view->parts = (struct view_part *)&view->storage[count];
+	grains_pick(bins, size, view->map.extents, &count);
+	qsort(view->map.extents, count, sizeof(struct extent), extent_compare);
 
 	/* With mixed grains, the coarse ones may have made some of the fine ones needless. */
-	for (view->extent_count = 0; view->size < size; view->extent_count++) {
-		struct extent *extent = &view->extents[view->extent_count];
+	for (view->map.count = 0; view->map.size < size; view->map.count++) {
+		struct extent *extent = &view->map.extents[view->map.count];
 
-		extent->size = MIN(extent->size, round_up(size - view->size, extent->span->grain));
-		view->size += extent->size;
+		extent->size =
+			MIN(extent->size, round_up(size - view->map.size, extent->span->grain));
+		view->map.size += extent->size;
 	}
 	return view;
 }
@@ -196,12 +198,12 @@ int view_create(struct views *set, const struct heap_bins *bins, size_t size, st
 	if (!view)
 		return error_no_memory();
 	view_take(heap, view, size);
-	err = supply_map(set->supply, view->extents, view->extent_count, view->size, &view->addr);
+	err = supply_map(set->supply, &view->map);
 	if (err) {
 		view_undo(heap, view, arena);
 		return err;
 	}
-	tree_insert(&set->by_addr, &view->by_addr, view->addr, 0);
+	tree_insert(&set->by_addr, &view->by_addr, view->map.addr, 0);
 	set->made++;
 	*created = view;
 	return 0;
@@ -212,7 +214,7 @@ static struct view *view_unused(struct views *set)
 	struct view *view;
 
 	list_for_each(view, &set->idle, link) {
-		if (!view->timeline || view->point <= view->timeline->passed)
+		if (!view->timeline || view->point <= timeline_cleared(view->timeline))
 			break;
 	}
 	return view;
@@ -228,10 +230,10 @@ int views_unmap(struct views *set, size_t keep)
 		view_leave_idle(set, view);
 		tree_remove(&set->by_addr, &view->by_addr);
 		set->unmapping++;
-		err = supply_unmap(set->supply, view->extents, view->addr, view->size);
+		err = supply_unmap(set->supply, &view->map);
 		set->unmapping--;
 		if (err) {
-			tree_insert(&set->by_addr, &view->by_addr, view->addr, 0);
+			tree_insert(&set->by_addr, &view->by_addr, view->map.addr, 0);
 			view_vacate(set, view, NULL, 0);
 		} else {
 			free(view);
@@ -247,7 +249,7 @@ int views_destroy(struct views *set)
 
 	tree_for_each(view, &set->by_addr, by_addr) {
 		tree_remove(&set->by_addr, &view->by_addr);
-		err = supply_unmap(set->supply, view->extents, view->addr, view->size) ?: err;
+		err = supply_unmap(set->supply, &view->map) ?: err;
 		free(view);
 	}
 	return err;

@@ -21,8 +21,7 @@ struct view_part {
 struct view {
 	struct tree_node by_addr;
 	struct list link; /* while idle */
-	uintptr_t addr;
-	size_t size;
+	struct remapping map;
 	void *user; /* its block */
 	/* While idle, work that may still use these addresses. */
 	struct timeline *timeline;
@@ -30,8 +29,7 @@ struct view {
 
 	struct view_part *parts; /* what its block holds */
 	size_t part_count;
-	size_t extent_count;
-	struct extent extents[];
+	struct extent storage[]; /* for map.extents, and then @parts */
 };
 
 struct views {

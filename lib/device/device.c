@@ -20,7 +20,9 @@ struct device {
 	int ordinal;
 	CUcontext ctx;
 	size_t piece;
-	struct vmm *vmm; /* NULL: every span is one cuMemAlloc */
+	struct vmm *vmm; /* NULL if the device has no virtual memory management */
+	atomic_bool plain; /* every span is one cuMemAlloc */
+	atomic_bool used;
 	_Atomic uint64_t retained_peers;
 };
 
@@ -39,10 +41,19 @@ static int device_configure(struct source *source, const struct settings *settin
 			    struct increments *increments)
 {
 	struct device *device = device_of(source);
+	bool plain = !device->vmm || settings->device_backend == SETTING_DEVICE_MALLOC;
 
+	if (!device->vmm && settings->device_backend == SETTING_DEVICE_VMM)
+		return error_set(
+			EOPNOTSUPP,
+			"device_backend:vmm needs virtual memory management, which device %d lacks",
+			device->ordinal);
+	if (device->used && plain != device->plain)
+		return error_set(EBUSY, "device_backend cannot change once the pool has been used");
+	device->plain = plain;
 	*increments = (struct increments){
 		.unit = device->piece,
-		.reserve_step = device->vmm ? RESERVE_STEP : SIZE_MAX / 2,
+		.reserve_step = plain ? SIZE_MAX / 2 : RESERVE_STEP,
 		.reserve_threads = 1,
 	};
 	return 0;
@@ -67,9 +78,9 @@ static int device_available(struct source *source, const struct config *config,
 
 static uintptr_t device_next_address(struct source *source, unsigned int generation)
 {
-	struct vmm *vmm = device_of(source)->vmm;
+	struct device *device = device_of(source);
 
-	return vmm ? vmm_next_address(vmm) : 0;
+	return device->plain ? 0 : vmm_next_address(device->vmm);
 }
 
 static int malloc_grow(struct device *device, struct growth *growth)
@@ -117,6 +128,7 @@ static int device_grow(struct source *source, struct growth *growth)
 	struct device *device = device_of(source);
 	struct availability memory;
 
+	device->used = true;
 	if (growth->size >= CHECK_FROM && !device_available(source, &growth->config, &memory) &&
 	    growth->size > memory.available)
 		return error_set(ENOMEM, "%s more is wanted, and %s is free of %s",
@@ -124,13 +136,13 @@ static int device_grow(struct source *source, struct growth *growth)
 				 memory.limit);
 
 	growth->obtained = (struct obtained){
-		.backend = device->vmm ? PINNED_BACKEND_DEVICE_VMM : PINNED_BACKEND_DEVICE_MALLOC,
+		.backend = device->plain ? PINNED_BACKEND_DEVICE_MALLOC : PINNED_BACKEND_DEVICE_VMM,
 		.page_size = device->piece,
 		.node = -1,
 		.registered = true,
 		.locked = true,
 	};
-	if (device->vmm)
+	if (!device->plain)
 		return vmm_grow(device->vmm, growth->size, &growth->extent);
 	return malloc_grow(device, growth);
 }
@@ -139,19 +151,18 @@ static int device_release(struct source *source, const struct extent *extent)
 {
 	struct device *device = device_of(source);
 
-	return device->vmm ? vmm_release(device->vmm, extent) : malloc_release(device, extent);
+	return extent->span->from_vmm ? vmm_release(device->vmm, extent) :
+					malloc_release(device, extent);
 }
 
-static int device_map(struct source *source, const struct extent *extents, size_t count,
-		      size_t size, uintptr_t *addr)
+static int device_map(struct source *source, struct remapping *remapping)
 {
-	return vmm_map(device_of(source)->vmm, extents, count, size, addr);
+	return vmm_map(device_of(source)->vmm, remapping);
 }
 
-static int device_unmap(struct source *source, const struct extent *first, uintptr_t addr,
-			size_t size)
+static int device_unmap(struct source *source, const struct remapping *remapping)
 {
-	return vmm_unmap(device_of(source)->vmm, addr, size);
+	return vmm_unmap(device_of(source)->vmm, remapping);
 }
 
 /* Without virtual memory, access is between contexts, so the peer's must be kept alive. */
@@ -191,8 +202,9 @@ static int device_grant(struct source *source, int peer, const struct extent *ex
 	if (!possible)
 		return error_set(EOPNOTSUPP, "device %d cannot reach the memory of device %d", peer,
 				 device->ordinal);
-	return device->vmm ? vmm_grant(device->vmm, peer, extents, count) :
-			     malloc_grant(device, peer);
+	device->used = true;
+	return device->plain ? malloc_grant(device, peer) :
+			       vmm_grant(device->vmm, peer, extents, count);
 }
 
 static void device_describe(struct source *source, struct pinned_stats *stats)
@@ -251,6 +263,9 @@ static int device_open_vmm(struct device *device)
 	/* So that NCCL and GPUDirect can register it, as they can memory from cudaMalloc(). */
 	config.prop.allocFlags.gpuDirectRDMACapable =
 		device_has(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+	/* So that it can be sent to other processes. Asking for that costs nothing. */
+	if (device_has(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED))
+		config.prop.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 	err = cuda_check(cuda.mem_granularity(&granularity, &config.prop, CU_MEM_ALLOC_GRANULARITY_MINIMUM), "cuMemGetAllocationGranularity") ?:
 		      cuda_check(cuda.device_total(&total, device->ordinal), "cuDeviceTotalMem");
 	if (err)
@@ -290,7 +305,7 @@ int device_create(int ordinal, const struct settings *settings, struct source **
 		return err;
 	}
 
-	if (!has_vmm) {
+	if (!has_vmm && settings->device_backend == SETTING_DEVICE_AUTO) {
 		error_format("device %d has no virtual memory management", ordinal);
 		fallback_take(
 			&device->source.fallbacks, PINNED_FALLBACK_VMM, PINNED_LOG_WARNING,

@@ -57,18 +57,15 @@ static struct timeline *timeline_add(struct timelines *set, struct list *list, C
 static int timeline_create(struct timelines *set, const struct stream *stream, uint64_t major,
 			   uint64_t minor, struct timeline **timeline)
 {
-	struct timeline *context = NULL;
+	struct timeline *context;
 	CUcontext ctx = NULL;
 	int err = stream_context(stream, &ctx);
 
 	if (err)
 		return err;
-	if (!stream->capture)
-		context =
-			timeline_find(set, KEY_CONTEXT, (uintptr_t)ctx) ?:
-				timeline_add(set, &set->contexts, ctx, KEY_CONTEXT, (uintptr_t)ctx);
-	if ((!stream->capture && !context) ||
-	    !(*timeline = timeline_add(set, &set->streams, ctx, major, minor)))
+	context = timeline_find(set, KEY_CONTEXT, (uintptr_t)ctx);
+	context = context ?: timeline_add(set, &set->contexts, ctx, KEY_CONTEXT, (uintptr_t)ctx);
+	if (!context || !(*timeline = timeline_add(set, &set->streams, ctx, major, minor)))
 		return error_no_memory();
 	(*timeline)->stream_id = stream->id;
 	(*timeline)->context = context;
@@ -204,21 +201,33 @@ static int timeline_record(struct timeline *timeline, CUstream handle, bool may_
 	return err;
 }
 
-/* Call in a scope. An error means that the context is broken; nothing is then known to be done. */
+/* An error means that the context is broken; nothing is then known to be done. */
 static void fences_poll(struct timeline *timeline)
 {
+	struct cuda_scope scope;
 	struct fence *fence;
 
+	if (!timeline->fence_count || !cuda_usable() || cuda_enter(&scope, NULL))
+		return;
 	while ((fence = list_first(&timeline->fences, struct fence, link)) && fence->recorded) {
 		CUresult result = fence->point > timeline->passed ? cuda.event_query(fence->event) :
 								    CUDA_SUCCESS;
 
 		timeline->failure = result == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : result;
 		if (result)
-			return;
+			break;
 		timeline->passed = MAX(timeline->passed, fence->point);
 		fence_remove(timeline, fence);
 	}
+	cuda_leave(&scope);
+}
+
+void timelines_poll_contexts(struct timelines *set)
+{
+	struct timeline *context;
+
+	list_for_each(context, &set->contexts, link)
+		fences_poll(context);
 }
 
 static void graphs_poll(struct timeline *timeline)
@@ -238,17 +247,12 @@ static void graphs_poll(struct timeline *timeline)
 
 void timeline_poll(struct timeline *timeline)
 {
-	struct timeline *context = timeline->context;
-	struct cuda_scope scope;
-
-	if (!context) {
+	if (timeline_is_captured(timeline)) {
 		graphs_poll(timeline);
-	} else if (timeline_has_fence(timeline) && cuda_usable() && !cuda_enter(&scope, NULL)) {
-		fences_poll(context);
-		timeline->passed = MAX(timeline->passed, context->passed);
-		timeline->failure = context->failure;
+	} else if (timeline_has_fence(timeline)) {
+		timeline->passed = MAX(timeline->passed, timeline->context->passed);
+		timeline->failure = timeline->context->failure;
 		fences_poll(timeline);
-		cuda_leave(&scope);
 	}
 }
 
@@ -261,20 +265,25 @@ int timeline_fence(struct timeline *timeline, CUstream handle)
 	return timeline_record(timeline, handle, false);
 }
 
-int timeline_fence_blind(struct timeline *timeline, enum fence_effort effort)
+int timeline_fence_context(struct timeline *timeline, enum fence_effort effort)
 {
 	struct timeline *context = timeline->context;
 
-	if (!timeline_lacks_fence(timeline, timeline->marked))
-		return -EALREADY;
-	if (timeline->stream_id == STREAM_ID_LEGACY)
-		return timeline_record(timeline, CU_STREAM_LEGACY, false);
-	if (MAX(context->fenced, context->passed) >= timeline->marked)
+	if (timeline_covered(context) >= timeline->marked)
 		return -EALREADY;
 	/* A second fence of the context would be held up by whatever holds up the first. */
 	if (effort == FENCE_HARMLESS || (effort == FENCE_CONTEXT && context->fence_count))
 		return -EBUSY;
 	return timeline_record(context, NULL, effort == FENCE_BLOCKING);
+}
+
+int timeline_fence_blind(struct timeline *timeline, enum fence_effort effort)
+{
+	if (!timeline_lacks_fence(timeline, timeline->marked))
+		return -EALREADY;
+	if (timeline->stream_id == STREAM_ID_LEGACY)
+		return timeline_record(timeline, CU_STREAM_LEGACY, false);
+	return timeline_fence_context(timeline, effort);
 }
 
 /* Waits for @event, or with none for all work in the context. */
@@ -308,6 +317,7 @@ bool timeline_finish(struct timeline *timeline)
 	last = list_last(&covering->fences, struct fence, link);
 	if (last && timeline->passed < timeline->marked)
 		UNLOCKED(monitor, context_wait(timeline->ctx, last->event));
+	fences_poll(timeline->context);
 	timeline_poll(timeline);
 	/* No work runs in a context that is broken. */
 	return timeline->passed >= timeline->marked || timeline->failure;

@@ -23,6 +23,7 @@ struct timelines {
 	struct tree by_key;
 	struct list streams, contexts, spare_fences;
 	size_t count; /* of @streams */
+	bool strict; /* idle memory leaves its stream only behind a fence of the whole context */
 };
 
 struct timeline {
@@ -32,7 +33,7 @@ struct timeline {
 	size_t refs;
 	CUcontext ctx;
 	uint64_t stream_id; /* 0 while capturing, and for a context */
-	struct timeline *context; /* NULL in the same cases */
+	struct timeline *context; /* NULL for a context */
 
 	/* The latest point that was marked, is waited for, has a pending fence, and has passed. */
 	uint64_t marked, awaited, fenced, passed;
@@ -69,12 +70,25 @@ static inline bool timeline_lacks_fence(const struct timeline *timeline, uint64_
 	return !timeline_is_captured(timeline) && point > MAX(timeline->fenced, timeline->passed);
 }
 
+/* The latest point that has passed or has a fence. */
+static inline uint64_t timeline_covered(const struct timeline *timeline)
+{
+	return MAX(timeline->fenced, timeline->passed);
+}
+
 /* Whether polling may yet advance the timeline. */
 static inline bool timeline_has_fence(const struct timeline *timeline)
 {
-	return timeline->fence_count ||
-	       (timeline->context && MIN(MAX(timeline->context->fenced, timeline->context->passed),
-					 timeline->marked) > timeline->passed);
+	return !timeline_is_captured(timeline) &&
+	       (timeline->fence_count ||
+		MIN(timeline_covered(timeline->context), timeline->marked) > timeline->passed);
+}
+
+/* Memory that the stream freed up to this point may go to other streams, or be unmapped. */
+static inline uint64_t timeline_cleared(const struct timeline *timeline)
+{
+	return timeline->set->strict ? MIN(timeline->passed, timeline->context->passed) :
+				       timeline->passed;
 }
 
 static inline bool timeline_has_graph(const struct timeline *timeline,
@@ -110,13 +124,20 @@ int timeline_get(struct timelines *set, const struct stream *stream, uint64_t gr
 void timelines_close_group(struct timelines *set, uint64_t group);
 void timeline_destroy(struct timeline *timeline);
 
+/* Asks the driver about the fences of whole contexts. Streams learn of it when they are polled. */
+void timelines_poll_contexts(struct timelines *set);
+
 /* Asks the driver how far the work has got, and advances timeline->passed. */
 void timeline_poll(struct timeline *timeline);
 
 /* Records a fence on @handle, the timeline's own stream. A failure loses nothing. Unlocks. */
 int timeline_fence(struct timeline *timeline, CUstream handle);
 
-/* The same without the handle. -EALREADY if needless, -EBUSY if not possible now. Unlocks. */
+/* Fences all streams of the timeline's context. Results are as for the next call. Unlocks. */
+int timeline_fence_context(struct timeline *timeline, enum fence_effort effort);
+
+/* Fences the stream without its handle. -EALREADY if needless, -EBUSY if not possible now. Unlocks.
+ */
 int timeline_fence_blind(struct timeline *timeline, enum fence_effort effort);
 
 /* Waits for all its work, while no other thread uses the set. False if it cannot. Unlocks. */

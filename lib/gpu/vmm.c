@@ -290,9 +290,9 @@ int vmm_release(struct vmm *vmm, const struct extent *extent)
 	return err;
 }
 
-int vmm_map(struct vmm *vmm, const struct extent *extents, size_t count, size_t size,
-	    uintptr_t *addr)
+int vmm_map(struct vmm *vmm, struct remapping *remapping)
 {
+	size_t size = remapping->size;
 	struct cuda_scope scope;
 	CUdeviceptr base = 0;
 	int err = cuda_enter(&scope, vmm->config.ctx);
@@ -301,25 +301,25 @@ int vmm_map(struct vmm *vmm, const struct extent *extents, size_t count, size_t 
 		return err;
 	err = DRIVER(vmm, address_reserve(&base, size, 0, 0, 0), "cuMemAddressReserve");
 	if (!err) {
-		err = pieces_map(vmm, base, extents, count);
+		err = pieces_map(vmm, base, remapping->extents, remapping->count);
 		if (err)
 			cuda.address_free(base, size);
 	}
 	cuda_leave(&scope);
-	*addr = base;
+	remapping->addr = base;
 	return err;
 }
 
-int vmm_unmap(struct vmm *vmm, uintptr_t addr, size_t size)
+int vmm_unmap(struct vmm *vmm, const struct remapping *remapping)
 {
 	struct cuda_scope scope;
 	int err = cuda_enter(&scope, vmm->config.ctx);
 
 	if (err)
 		return err;
-	err = DRIVER(vmm, mem_unmap(addr, size), "cuMemUnmap");
+	err = DRIVER(vmm, mem_unmap(remapping->addr, remapping->size), "cuMemUnmap");
 	if (!err)
-		METERED(vmm->config.meter, cuda.address_free(addr, size));
+		METERED(vmm->config.meter, cuda.address_free(remapping->addr, remapping->size));
 	cuda_leave(&scope);
 	return err;
 }

@@ -40,9 +40,7 @@ uintptr_t vmm_next_address(struct vmm *vmm);
 int vmm_grow(struct vmm *vmm, size_t size, struct extent *extent);
 int vmm_release(struct vmm *vmm, const struct extent *extent);
 
-/* Maps @extents a second time, side by side. */
-int vmm_map(struct vmm *vmm, const struct extent *extents, size_t count, size_t size,
-	    uintptr_t *addr);
-int vmm_unmap(struct vmm *vmm, uintptr_t addr, size_t size);
+int vmm_map(struct vmm *vmm, struct remapping *remapping);
+int vmm_unmap(struct vmm *vmm, const struct remapping *remapping);
 
 #endif

@@ -129,20 +129,20 @@ static int host_release(struct source *source, const struct extent *extent)
 }
 
 /* A change of backend retires the cache, so one view never mixes regions and driver memory. */
-static int host_map(struct source *source, const struct extent *extents, size_t count, size_t size,
-		    uintptr_t *addr)
+static int host_map(struct source *source, struct remapping *remapping)
 {
-	if (extents->span->from_vmm)
-		return vmm_map(vmm_of(extents->span), extents, count, size, addr);
-	return regions_map(host_of(source), extents, count, size, addr);
+	const struct span *span = remapping->extents->span;
+
+	return span->from_vmm ? vmm_map(vmm_of(span), remapping) :
+				regions_map(host_of(source), remapping);
 }
 
-static int host_unmap(struct source *source, const struct extent *first, uintptr_t addr,
-		      size_t size)
+static int host_unmap(struct source *source, const struct remapping *remapping)
 {
-	if (first->span->from_vmm)
-		return vmm_unmap(vmm_of(first->span), addr, size);
-	return regions_unmap(host_of(source), addr, size);
+	const struct span *span = remapping->extents->span;
+
+	return span->from_vmm ? vmm_unmap(vmm_of(span), remapping) :
+				regions_unmap(host_of(source), remapping);
 }
 
 static void host_describe(struct source *source, struct pinned_stats *stats)

@@ -83,9 +83,8 @@ int region_unpin(struct host *host, struct region *region);
 /* Unmaps a region that is not registered, and gives its pages back. */
 void region_empty(struct region *region);
 
-int regions_map(struct host *host, const struct extent *extents, size_t count, size_t size,
-		uintptr_t *addr);
-int regions_unmap(struct host *host, uintptr_t addr, size_t size);
+int regions_map(struct host *host, struct remapping *remapping);
+int regions_unmap(struct host *host, const struct remapping *remapping);
 
 /* driver.c: the backend whose memory the driver makes */
 

@@ -159,17 +159,17 @@ int region_unpin(struct host *host, struct region *region)
 	return err;
 }
 
-int regions_map(struct host *host, const struct extent *extents, size_t count, size_t size,
-		uintptr_t *addr)
+int regions_map(struct host *host, struct remapping *remapping)
 {
+	const struct extent *extents = remapping->extents;
+	size_t size = remapping->size, done = 0;
 	struct fault fault = { .size = size };
-	size_t done = 0;
 	int err;
 
 	err = mapping_reserve(size, extents[0].span->grain, &fault.addr);
 	if (err)
 		return err;
-	for (size_t i = 0; i < count && !err; done += extents[i++].size) {
+	for (size_t i = 0; i < remapping->count && !err; done += extents[i++].size) {
 		const struct region *region = container_of(extents[i].span, struct region, span);
 
 		err = mapping_place(fault.addr + done, extents[i].size, region->store,
@@ -180,15 +180,16 @@ int regions_map(struct host *host, const struct extent *extents, size_t count, s
 		err = mapping_register(host->ctx, fault.addr, size, true, &host->source.meter);
 	if (err)
 		munmap(fault.addr, size);
-	*addr = (uintptr_t)fault.addr;
+	remapping->addr = (uintptr_t)fault.addr;
 	return err;
 }
 
-int regions_unmap(struct host *host, uintptr_t addr, size_t size)
+int regions_unmap(struct host *host, const struct remapping *remapping)
 {
-	int err = host->ctx ? mapping_unregister(host->ctx, (void *)addr, &host->source.meter) : 0;
+	void *addr = (void *)remapping->addr;
+	int err = host->ctx ? mapping_unregister(host->ctx, addr, &host->source.meter) : 0;
 
 	if (!err)
-		munmap((void *)addr, size);
+		munmap(addr, remapping->size);
 	return err;
 }

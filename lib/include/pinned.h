@@ -95,6 +95,15 @@ typedef int (*pinned_oom_fn)(struct pinned_pool *pool, size_t size, void *arg);
 
 int pinned_pool_set_oom(struct pinned_pool *pool, pinned_oom_fn fn, void *arg);
 
+/*
+ * Called just after the pool has mapped a range of addresses, and just before it
+ * unmaps one. No lock is held, but @fn must not call the pool. NULL removes it.
+ */
+typedef void (*pinned_map_fn)(struct pinned_pool *pool, void *ptr, size_t size, int mapped,
+			      void *arg);
+
+int pinned_pool_set_map_hook(struct pinned_pool *pool, pinned_map_fn fn, void *arg);
+
 /* ---- Blocks ---- */
 
 /*
@@ -129,6 +138,27 @@ int pinned_wait(struct pinned_pool *pool, const void *ptr, int timeout_ms);
 
 /* The block's start and requested size (either may be NULL), or -EINVAL. */
 int pinned_find(struct pinned_pool *pool, const void *ptr, void **base, size_t *size);
+
+struct pinned_block_info {
+	size_t size;
+	void *ptr;
+	size_t requested_bytes;
+	size_t allocated_bytes;
+	struct CUstream_st *stream; /* that device memory was allocated on, or NULL */
+	void *data; /* from pinned_block_set_data(), or NULL */
+	uint8_t pending; /* freed, and waiting for a stream or a graph */
+};
+
+/* Describes the live block that starts at @ptr, usually without a lock. -ENOENT if none does. */
+int pinned_block_query(struct pinned_pool *pool, const void *ptr, struct pinned_block_info *info);
+
+/* Keeps one word of the caller's with the live block that holds @ptr, until it is freed. */
+int pinned_block_set_data(struct pinned_pool *pool, const void *ptr, void *data);
+
+/* Calls @fn for every live or pending block, in no order. @fn must not call the pool. */
+typedef void (*pinned_block_fn)(const struct pinned_block_info *info, void *arg);
+
+int pinned_pool_walk(struct pinned_pool *pool, pinned_block_fn fn, void *arg);
 
 /* Hooks for PyTorch's CUDAPluggableAllocator, on the default pools. NULL on failure. */
 void *pinned_torch_alloc(size_t size, int device, struct CUstream_st *stream);

@@ -51,8 +51,9 @@ static void *request_finish(struct request *request)
 	const struct stream *stream = request->stream;
 	struct pinned_pool *pool = request->pool;
 	struct block *block = request->block;
-	uintptr_t addr = block->view ? block->view->addr : block->range->addr;
-	const struct span *span = block->view ? block->view->extents[0].span : block->range->span;
+	uintptr_t addr = block->view ? block->view->map.addr : block->range->addr;
+	const struct span *span =
+		block->view ? block->view->map.extents[0].span : block->range->span;
 	bool tracked = block->arena->id || block->use_count || stream->capture ||
 		       stream->handle == CU_STREAM_PER_THREAD;
 

@@ -9,7 +9,7 @@ void pool_free_cached(struct pinned_pool *pool, struct cache *cache, struct bloc
 
 	cache_overflow(cache, block);
 	/* The fast path has only compared handles, and two streams may have had the same one. */
-	if (!stream_is_default(handle) && lane_unfenced(lane) > LANE_UNFENCED_MAX &&
+	if (!stream_is_default(handle) && lane_hoards(lane) &&
 	    stream_quick_id(handle) == lane->timeline->stream_id)
 		stream_fence(pool, lane->timeline, handle);
 	lane_put(lane);

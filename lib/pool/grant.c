@@ -19,7 +19,7 @@ static size_t mappings_list(struct pinned_pool *pool, struct extent *extents)
 	}
 	tree_for_each(view, &pool->views.by_addr, by_addr) {
 		if (extents)
-			extents[count] = (struct extent){ NULL, view->addr, view->size };
+			extents[count] = (struct extent){ NULL, view->map.addr, view->map.size };
 		count++;
 	}
 	return count;

@@ -39,6 +39,7 @@ int outside_attach(struct pinned_pool *pool, uintptr_t addr, size_t size,
 	if (block) {
 		block->size = size;
 		block->requested = size;
+		block->handle = NULL;
 		tree_insert(&pool->blocks.regions, &block->node, addr, 0);
 		block_insert(&pool->blocks, block, addr);
 		block_set_state(block, BLOCK_TRACKED);

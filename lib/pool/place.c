@@ -85,6 +85,8 @@ static bool request_wants_context_fence(const struct request *request)
 		if (timeline->stream_id == STREAM_ID_LEGACY)
 			continue;
 		awaited |= timeline_lacks_fence(timeline, timeline->awaited);
+		if (pool->timelines.strict)
+			continue;
 		lanes_for_each(lane, &pool->arenas, timeline) {
 			if (!arena_is_private(lane->arena) || lane->arena == request->block->arena)
 				idle += MIN(lane_withheld(lane, &request->bins),
@@ -204,8 +206,12 @@ static bool views_have_room(struct pinned_pool *pool)
 		return false;
 
 	/* What is still in use now can go the next time. */
-	if (oldest && oldest->timeline && timeline_lacks_fence(oldest->timeline, oldest->point))
-		timeline_fence_blind(oldest->timeline, FENCE_HARMLESS);
+	if (oldest && oldest->timeline && oldest->point > timeline_cleared(oldest->timeline)) {
+		if (pool->timelines.strict)
+			timeline_fence_context(oldest->timeline, FENCE_CONTEXT);
+		else if (timeline_lacks_fence(oldest->timeline, oldest->point))
+			timeline_fence_blind(oldest->timeline, FENCE_HARMLESS);
+	}
 	views_unmap(views, sub_or_zero(views->idle_count, 2));
 	return true;
 }

@@ -27,6 +27,21 @@ static void pool_dismantle(struct pinned_pool *pool)
 	free(pool);
 }
 
+static void settings_commit(struct pinned_pool *pool, const struct settings *new)
+{
+	struct config *config = &pool->supply.config;
+	const struct settings *old = &config->settings;
+
+	if (!pool->on_device && (old->backend != new->backend || old->node != new->node ||
+				 old->huge != new->huge || old->numa != new->numa)) {
+		pool->caches.generation = ++config->generation;
+		caches_drain(&pool->caches);
+		arenas_retire(&pool->arenas);
+	}
+	config->settings = *new;
+	pool->timelines.strict = pool->on_device && new->reuse == SETTING_REUSE_STREAM;
+}
+
 int pool_create(struct source *source, const struct settings *settings,
 		struct pinned_pool **created)
 {
@@ -51,6 +66,7 @@ int pool_create(struct source *source, const struct settings *settings,
 	arenas_init(&pool->arenas, &pool->supply, &pool->timelines);
 	views_init(&pool->views, &pool->supply);
 	list_init(&pool->clients);
+	settings_commit(pool, settings);
 
 	err = blocks_init(&pool->blocks, &pool->views);
 	err = err ?: source->ops->configure(source, settings, &pool->supply.increments);
@@ -115,20 +131,6 @@ int pool_destroy(struct pinned_pool *pool)
 	return err;
 }
 
-static void settings_commit(struct pinned_pool *pool, const struct settings *new)
-{
-	struct config *config = &pool->supply.config;
-	const struct settings *old = &config->settings;
-
-	if (!pool->on_device && (old->backend != new->backend || old->node != new->node ||
-				 old->huge != new->huge || old->numa != new->numa)) {
-		pool->caches.generation = ++config->generation;
-		caches_drain(&pool->caches);
-		arenas_retire(&pool->arenas);
-	}
-	config->settings = *new;
-}
-
 int pool_configure(struct pinned_pool *pool, const char *text)
 {
 	struct supply *supply = &pool->supply;
@@ -142,9 +144,10 @@ int pool_configure(struct pinned_pool *pool, const char *text)
 		monitor_wait(&pool->monitor);
 	pool->configuring = true;
 	settings = supply->config.settings;
-	err = settings_parse(&settings, text) ?:
-						UNLOCKED(&pool->monitor,
-							 source->ops->configure(source, &settings, &increments));
+	err = settings_parse(&settings, text);
+	if (!err)
+		err = UNLOCKED(&pool->monitor,
+			       source->ops->configure(source, &settings, &increments));
 	if (!err) {
 		settings_commit(pool, &settings);
 		supply->increments = increments;

@@ -83,8 +83,8 @@ static int ranges_choose(struct pinned_pool *pool, size_t keep, struct list *cho
 
 	list_init(&shielded);
 	tree_for_each(view, &pool->views.by_addr, by_addr) {
-		for (size_t i = 0; i < view->extent_count && !err; i++)
-			err = extent_shield(pool, &bins, &view->extents[i], &shielded);
+		for (size_t i = 0; i < view->map.count && !err; i++)
+			err = extent_shield(pool, &bins, &view->map.extents[i], &shielded);
 	}
 	err = err ?: bin_choose(pool, &pool->arenas.retired, &excess, true, chosen);
 	err = err ?: bin_choose(pool, &pool->arenas.general.clean, &excess, false, chosen);

@@ -16,10 +16,16 @@ int stream_timeline(struct pinned_pool *pool, const struct stream *stream,
 	return timeline_get(&pool->timelines, stream, 0, timeline);
 }
 
-void stream_poll(struct pinned_pool *pool, struct timeline *timeline)
+static void stream_advance(struct pinned_pool *pool, struct timeline *timeline)
 {
 	timeline_poll(timeline);
 	blocks_resume(&pool->blocks, timeline);
+}
+
+void stream_poll(struct pinned_pool *pool, struct timeline *timeline)
+{
+	timelines_poll_contexts(&pool->timelines);
+	stream_advance(pool, timeline);
 }
 
 int stream_fence(struct pinned_pool *pool, struct timeline *timeline, CUstream handle)
@@ -33,7 +39,7 @@ int stream_fence(struct pinned_pool *pool, struct timeline *timeline, CUstream h
 void stream_tend(struct pinned_pool *pool, struct timeline *timeline, const struct lane *lane,
 		 CUstream handle)
 {
-	bool hoards = lane && lane_unfenced(lane) > LANE_UNFENCED_MAX && !stream_is_legacy(handle);
+	bool hoards = lane && lane_hoards(lane) && !stream_is_legacy(handle);
 
 	if (timeline && (hoards || timeline_lacks_fence(timeline, timeline->awaited)))
 		stream_fence(pool, timeline, handle);
@@ -49,14 +55,26 @@ void streams_collect(struct pinned_pool *pool, const struct heap_bins *own)
 {
 	struct timeline *timeline, *next;
 
+	timelines_poll_contexts(&pool->timelines);
 	streams_for_each(timeline, pool)
-		stream_poll(pool, timeline);
+		stream_advance(pool, timeline);
 	list_for_each_safe(timeline, next, &pool->timelines.streams, link) {
 		lanes_collect(&pool->arenas, timeline, own);
 		if (!timeline->refs)
 			timeline_destroy(timeline);
 	}
 	pool->streams_kept = pool->timelines.count;
+}
+
+static bool stream_fence_blind(struct pinned_pool *pool, struct timeline *timeline,
+			       enum fence_effort effort, const struct heap_bins *own)
+{
+	bool strict = pool->timelines.strict, idle = lanes_withheld(&pool->arenas, timeline, own);
+
+	if (strict && idle && effort == FENCE_BLOCKING && !timeline_fence_context(timeline, effort))
+		return true;
+	return (timeline->awaited > timeline->passed || (idle && !strict)) &&
+	       !timeline_fence_blind(timeline, effort);
 }
 
 bool streams_fence(struct pinned_pool *pool, enum fence_effort effort, const struct heap_bins *own)
@@ -66,8 +84,7 @@ bool streams_fence(struct pinned_pool *pool, enum fence_effort effort, const str
 
 	streams_for_each(timeline, pool) {
 		timeline_hold(timeline);
-		any |= stream_withholds(pool, timeline, own) &&
-		       !timeline_fence_blind(timeline, effort);
+		any |= stream_fence_blind(pool, timeline, effort, own);
 		timeline_put(timeline);
 	}
 	return any;
@@ -78,8 +95,11 @@ bool streams_expected(struct pinned_pool *pool, const struct heap_bins *own)
 	struct timeline *timeline;
 
 	streams_for_each(timeline, pool) {
-		if (timeline_has_fence(timeline) && !timeline->failure &&
-		    stream_withholds(pool, timeline, own))
+		const struct timeline *context = timeline->context;
+		bool fenced = timeline_has_fence(timeline) ||
+			      (pool->timelines.strict && context->fence_count && !context->failure);
+
+		if (fenced && !timeline->failure && stream_withholds(pool, timeline, own))
 			return cuda_usable();
 	}
 	return false;

@@ -80,7 +80,7 @@ static void block_verify(struct block *block, void *arg)
 		INVARIANT(block->range->addr == block_addr(block), "a block starts at its range");
 		taken_verify(census, block->range, block);
 	} else if (block->view) {
-		INVARIANT(block->view->user == block && block->view->addr == block_addr(block),
+		INVARIANT(block->view->user == block && block->view->map.addr == block_addr(block),
 			  "a block starts at its view");
 		for (size_t i = 0; i < block->view->part_count; i++)
 			taken_verify(census, block->view->parts[i].range, block->view);
@@ -119,15 +119,15 @@ static void views_verify(struct census *census, const struct views *set)
 	tree_for_each(view, &set->by_addr, by_addr) {
 		size_t size = 0;
 
-		for (size_t i = 0; i < view->extent_count; i++) {
-			const struct extent *extent = &view->extents[i];
+		for (size_t i = 0; i < view->map.count; i++) {
+			const struct extent *extent = &view->map.extents[i];
 
 			for (size_t at = 0; at < extent->size; at += SOURCE_GRAIN)
 				INVARIANT(heap_find(heap, extent->addr + at),
 					  "a page outlasts every view of it");
 			size += extent->size;
 		}
-		INVARIANT(size == view->size, "a view is the sum of its extents");
+		INVARIANT(size == view->map.size, "a view is the sum of its extents");
 		idle_count += !view->user;
 		idle_bytes += view->user ? 0 : size;
 		census->timeline_refs += !!view->timeline;

@@ -71,12 +71,9 @@ struct source_ops {
 	/* On failure the memory is as it was. */
 	int (*release)(struct source *source, const struct extent *extent);
 
-	/* A second mapping of whole grains, coarsest first, that add up to @size. */
-	int (*map)(struct source *source, const struct extent *extents, size_t count, size_t size,
-		   uintptr_t *addr);
-	/* @first is the first of the extents that were mapped. */
-	int (*unmap)(struct source *source, const struct extent *first, uintptr_t addr,
-		     size_t size);
+	/* Fills in remapping->addr. */
+	int (*map)(struct source *source, struct remapping *remapping);
+	int (*unmap)(struct source *source, const struct remapping *remapping);
 
 	/* Optional. @extents are all mappings; no other operation runs meanwhile. */
 	int (*grant)(struct source *source, int peer, const struct extent *extents, size_t count);

@@ -6,12 +6,17 @@
 #include "base/error.h"
 #include "base/size.h"
 
-static void operation_begin(struct supply *supply)
+/* The source's operations run between these two, without the lock. */
+static struct map_hook operation_begin(struct supply *supply)
 {
+	struct map_hook hook;
+
 	while (supply->exclusive)
 		monitor_wait(supply->monitor);
 	supply->operations++;
+	hook = supply->hook;
 	monitor_unlock(supply->monitor);
+	return hook;
 }
 
 static int operation_end(struct supply *supply, int result)
@@ -22,10 +27,33 @@ static int operation_end(struct supply *supply, int result)
 	return result;
 }
 
-/* Runs one of the source's operations without the lock, and yields its result. */
-#define OPERATE(supply, op, ...)  \
-	(operation_begin(supply), \
-	 operation_end(supply, (supply)->source->ops->op((supply)->source, __VA_ARGS__)))
+static void hook_tell(const struct map_hook *hook, uintptr_t addr, size_t size, bool mapped)
+{
+	if (hook->fn)
+		hook->fn(hook->pool, (void *)addr, size, mapped, hook->arg);
+}
+
+static int source_grow(struct supply *supply, struct growth *growth)
+{
+	struct map_hook hook = operation_begin(supply);
+	int err = supply->source->ops->grow(supply->source, growth);
+
+	if (!err)
+		hook_tell(&hook, growth->extent.addr, growth->extent.size, true);
+	return operation_end(supply, err);
+}
+
+static int source_release(struct supply *supply, const struct extent *extent)
+{
+	struct map_hook hook = operation_begin(supply);
+	int err;
+
+	hook_tell(&hook, extent->addr, extent->size, false);
+	err = supply->source->ops->release(supply->source, extent);
+	if (err)
+		hook_tell(&hook, extent->addr, extent->size, true);
+	return operation_end(supply, err);
+}
 
 static const char *cap_name(const struct supply *supply)
 {
@@ -77,13 +105,13 @@ int supply_grow(struct supply *supply, size_t need, size_t want, const atomic_bo
 	growth.size = MIN(MAX(need, round_down(want, unit)), room);
 
 	supply->growing += growth.size;
-	err = OPERATE(supply, grow, &growth);
+	err = source_grow(supply, &growth);
 	supply->growing -= growth.size;
 	if (err)
 		return err;
 	err = heap_stock(&supply->heap, 1);
 	if (err) {
-		OPERATE(supply, release, extent);
+		source_release(supply, extent);
 		return err;
 	}
 	*range = heap_add(&supply->heap, extent->span, extent->addr, extent->size);
@@ -102,7 +130,7 @@ int supply_release(struct supply *supply, struct heap_range **range)
 	heap_remove(&supply->heap, *range);
 	*range = NULL;
 	supply->outside += extent.size;
-	err = OPERATE(supply, release, &extent);
+	err = source_release(supply, &extent);
 	if (!err) {
 		supply_remove_outside(supply, extent.size);
 	} else if (!heap_stock(&supply->heap, 1)) {
@@ -120,20 +148,31 @@ int supply_release_all(struct supply *supply)
 	while (range) {
 		struct extent extent = heap_extent(&supply->heap, &range);
 
-		err = OPERATE(supply, release, &extent) ?: err;
+		err = source_release(supply, &extent) ?: err;
 	}
 	return err;
 }
 
-int supply_map(struct supply *supply, const struct extent *extents, size_t count, size_t size,
-	       uintptr_t *addr)
+int supply_map(struct supply *supply, struct remapping *remapping)
 {
-	return OPERATE(supply, map, extents, count, size, addr);
+	struct map_hook hook = operation_begin(supply);
+	int err = supply->source->ops->map(supply->source, remapping);
+
+	if (!err)
+		hook_tell(&hook, remapping->addr, remapping->size, true);
+	return operation_end(supply, err);
 }
 
-int supply_unmap(struct supply *supply, const struct extent *first, uintptr_t addr, size_t size)
+int supply_unmap(struct supply *supply, const struct remapping *remapping)
 {
-	return OPERATE(supply, unmap, first, addr, size);
+	struct map_hook hook = operation_begin(supply);
+	int err;
+
+	hook_tell(&hook, remapping->addr, remapping->size, false);
+	err = supply->source->ops->unmap(supply->source, remapping);
+	if (err)
+		hook_tell(&hook, remapping->addr, remapping->size, true);
+	return operation_end(supply, err);
 }
 
 int supply_add_outside(struct supply *supply, size_t size)

@@ -1,12 +1,18 @@
 /* SPDX-License-Identifier: MIT */
-/* All the memory that a pool holds: getting it from the source within the cap, and giving it back.
- */
+/* All the memory that a pool holds: getting it within the cap, and giving it back. */
 #ifndef PINNED_SUPPLY_SUPPLY_H
 #define PINNED_SUPPLY_SUPPLY_H
 
 #include "base/heap.h"
 #include "base/monitor.h"
 #include "supply/source.h"
+
+/* Who is told when addresses come and go. */
+struct map_hook {
+	pinned_map_fn fn;
+	struct pinned_pool *pool;
+	void *arg;
+};
 
 /* Invariant: @reserved is the size of the heap plus @outside. */
 struct supply {
@@ -15,6 +21,7 @@ struct supply {
 	struct config config;
 	struct increments increments;
 	struct obtained obtained; /* by the latest growth */
+	struct map_hook hook;
 
 	struct heap heap;
 	size_t reserved, peak_reserved;
@@ -51,9 +58,8 @@ int supply_release(struct supply *supply, struct heap_range **range);
 int supply_release_all(struct supply *supply);
 
 /* As in struct source_ops. Both unlock. */
-int supply_map(struct supply *supply, const struct extent *extents, size_t count, size_t size,
-	       uintptr_t *addr);
-int supply_unmap(struct supply *supply, const struct extent *first, uintptr_t addr, size_t size);
+int supply_map(struct supply *supply, struct remapping *remapping);
+int supply_unmap(struct supply *supply, const struct remapping *remapping);
 
 /* Counts memory from elsewhere against the cap, and stops counting it. */
 int supply_add_outside(struct supply *supply, size_t size);

@@ -8,9 +8,10 @@
 
 static void round_trip_check(const struct settings *settings)
 {
-	static const char *const keys[] = { "backend",	  "cuda",	"huge",	   "numa",
-					    "node",	  "device",	"threads", "host_max",
-					    "device_max", "max_wait_ms" };
+	static const char *const keys[] = { "backend",	   "cuda",	     "huge",
+					    "numa",	   "node",	     "device",
+					    "threads",	   "host_max",	     "device_max",
+					    "max_wait_ms", "device_backend", "reuse" };
 	char value[32], pair[64];
 	struct settings copy;
 
