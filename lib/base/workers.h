@@ -8,6 +8,9 @@
 #include "base/list.h"
 #include "base/settings.h"
 
+/* The most that threads:auto gives. Zeroing is bound by memory well before this. */
+#define AUTO_THREADS_MAX 32
+
 struct job {
 	void (*run)(struct job *job, size_t step);
 	size_t steps;

@@ -7,13 +7,7 @@
 
 #include "base/error.h"
 #include "base/size.h"
-
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23
-#endif
-#ifndef MADV_COLLAPSE
-#define MADV_COLLAPSE 25
-#endif
+#include "sys/advice.h"
 
 #define CHUNK_MAX (8 * MIB)
 #define CHUNKS_WANTED 16

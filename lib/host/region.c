@@ -8,9 +8,6 @@
 #include "host/host.h"
 #include "host/mapping.h"
 
-/* Zeroing is bound by memory well before this. */
-#define AUTO_THREADS_MAX 32
-
 static void workers_prepare(struct host *host, const struct settings *settings,
 			    const struct placement *placement)
 {

@@ -174,6 +174,15 @@ int pinned_reserve(struct pinned_pool *pool, size_t size, unsigned int flags);
 /* Stops a background reserve and releases idle memory until the pool holds @keep bytes. */
 int pinned_trim(struct pinned_pool *pool, size_t keep);
 
+/* ---- The program's own mappings ---- */
+
+/*
+ * Faults the absent pages of a range on many threads, huge and on the GPU's node,
+ * so that cudaHostRegister() of it is quick. No byte changes and any memory policy
+ * stands. Files on disks, devices and read-only mappings are left alone.
+ */
+int pinned_prefault(void *ptr, size_t size, const struct pinned_host_opts *opts);
+
 /* ---- Statistics ---- */
 
 enum pinned_backend {

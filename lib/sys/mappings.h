@@ -1,0 +1,29 @@
+/* SPDX-License-Identifier: MIT */
+/* What the kernel says of the program's own mappings. */
+#ifndef PINNED_SYS_MAPPINGS_H
+#define PINNED_SYS_MAPPINGS_H
+
+#include "base/util.h"
+
+/* A part of one writable mapping whose pages live in memory alone, not in a file on a disk. */
+struct memory_mapping {
+	uintptr_t start, end;
+	uint64_t offset; /* of @start in the memory file */
+	bool shared;
+	bool anonymous; /* private, and with no file behind it */
+	bool hugetlb;
+};
+
+/*
+ * Lists such mappings between @start and @end, cut to that range, in an array
+ * that the caller frees. Files on disks, devices and read-only memory are left out.
+ */
+int mappings_list(uintptr_t start, uintptr_t end, struct memory_mapping **list, size_t *count);
+
+/*
+ * Counts the bytes between two page boundaries that are not in memory, and may
+ * stop once it has found @enough. False if a part that it looked at is not mapped.
+ */
+bool mappings_absent(uintptr_t start, uintptr_t end, size_t enough, size_t *absent);
+
+#endif
