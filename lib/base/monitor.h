@@ -34,6 +34,15 @@ static inline void monitor_wait(struct monitor *monitor)
 	pthread_cond_wait(&monitor->changed, &monitor->mutex);
 }
 
+/* The same, but no longer than until clock_ns() is @deadline_ns. */
+static inline void monitor_wait_until(struct monitor *monitor, uint64_t deadline_ns)
+{
+	struct timespec until = { (time_t)(deadline_ns / NS_PER_S),
+				  (long)(deadline_ns % NS_PER_S) };
+
+	pthread_cond_clockwait(&monitor->changed, &monitor->mutex, CLOCK_MONOTONIC, &until);
+}
+
 static inline void monitor_wake(struct monitor *monitor)
 {
 	pthread_cond_broadcast(&monitor->changed);

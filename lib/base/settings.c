@@ -18,6 +18,7 @@ enum key_type {
 	KEY_NUMBER,
 	KEY_AUTO_NUMBER,
 	KEY_LIMIT,
+	KEY_AUTO_PATH,
 };
 
 struct key {
@@ -52,6 +53,7 @@ static const struct key keys[] = {
 	KEY(max_wait_ms, .type = KEY_NUMBER, .max = WAIT_MAX_MS),
 	KEY(device_backend, .type = KEY_CHOICE, .choices = device_backends),
 	KEY(reuse, .type = KEY_CHOICE, .choices = reuses),
+	KEY(region_dir, .type = KEY_AUTO_PATH),
 };
 
 const char *pinned_backend_name(enum pinned_backend backend)
@@ -163,6 +165,20 @@ static int limit_parse(const struct key *key, const char *text, size_t *value)
 	return 0;
 }
 
+static int path_parse(const struct key *key, const char *text, char *value)
+{
+	bool is_auto = word_is(text, "auto");
+
+	if (!is_auto && (*text != '/' || strlen(text) > SETTINGS_PATH_MAX))
+		return error_set(
+			EINVAL,
+			"%s cannot be \"%.64s\"; use auto or a full path of at most %d bytes",
+			key->name, text, SETTINGS_PATH_MAX);
+	memset(value, 0, SETTINGS_PATH_MAX + 1);
+	snprintf(value, SETTINGS_PATH_MAX + 1, "%s", is_auto ? "" : text);
+	return 0;
+}
+
 static char *trim(char *text)
 {
 	size_t length;
@@ -202,6 +218,8 @@ static int pair_apply(struct settings *settings, const char *name, const char *v
 		return choice_parse(key, value, field);
 	if (key->type == KEY_LIMIT)
 		return limit_parse(key, value, field);
+	if (key->type == KEY_AUTO_PATH)
+		return path_parse(key, value, field);
 	return number_parse(key, value, field);
 }
 
@@ -288,6 +306,7 @@ int settings_format(const struct settings *settings, const char *name, char *val
 	const size_t *limit;
 	const int *number;
 	const void *field;
+	const char *path;
 	int length;
 
 	if (!key)
@@ -295,6 +314,7 @@ int settings_format(const struct settings *settings, const char *name, char *val
 	field = (const char *)settings + key->offset;
 	limit = field;
 	number = field;
+	path = field;
 
 	if (key->type == KEY_CHOICE)
 		length = snprintf(value, size, "%s", key->choices[*number]);
@@ -302,6 +322,8 @@ int settings_format(const struct settings *settings, const char *name, char *val
 		length = snprintf(value, size, "none");
 	else if (key->type == KEY_LIMIT)
 		length = snprintf(value, size, "%zu", *limit);
+	else if (key->type == KEY_AUTO_PATH)
+		length = snprintf(value, size, "%s", *path ? path : "auto");
 	else if (*number == SETTING_AUTO)
 		length = snprintf(value, size, "auto");
 	else

@@ -9,6 +9,7 @@
 #define SETTINGS_TEXT_MAX 4096
 #define SETTINGS_THREADS_MAX 256
 #define SETTINGS_NODES_MAX 1024
+#define SETTINGS_PATH_MAX 255
 #define SETTING_AUTO (-1)
 #define SETTING_NO_LIMIT SIZE_MAX
 
@@ -48,6 +49,7 @@ struct settings {
 	int device;
 	int threads;
 	int max_wait_ms;
+	char region_dir[SETTINGS_PATH_MAX + 1]; /* empty is "auto" */
 };
 
 void settings_defaults(struct settings *settings);

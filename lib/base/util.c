@@ -8,7 +8,6 @@
 
 #include "base/error.h"
 
-#define NS_PER_S (1000 * NS_PER_MS)
 #define SIZED_MAX 4096
 
 uint64_t clock_ns(void)

@@ -18,7 +18,7 @@ struct attempt {
 	struct growth *growth;
 	struct placement placement;
 	struct store *own;
-	struct region *region;
+	struct region *region; /* NULL if the pages are only to be claimed */
 	bool fatal; /* no other backend would fare better */
 };
 
@@ -113,29 +113,35 @@ int backend_available(struct host *host, const struct settings *settings,
 	return 0;
 }
 
-static int hugetlb_check(const struct attempt *attempt, enum store_kind kind, int node)
+int backend_room(struct host *host, const struct placement *placement, enum store_kind kind,
+		 int node, size_t size)
 {
-	size_t page = store_grain(kind), size = attempt->growth->size;
-	uint64_t available = limits_hugetlb(&attempt->host->cgroups, page, node);
+	size_t page = store_grain(kind);
+	struct headroom room;
+	uint64_t available;
 
+	if (kind == STORE_SHMEM) {
+		budget_read(&(struct budget){ &host->cgroups, &placement->topology }, &room);
+		return size <= room.available ? 0 : budget_error(size, &room);
+	}
+	available = limits_hugetlb(&host->cgroups, page, node);
 	if (size <= available)
 		return 0;
 	return error_set(
 		ENOMEM,
 		"%s is wanted and %s is available in hugetlb pages of %s%s; raise vm.nr_hugepages or the hugetlb cgroup's limit",
 		SIZE_TEXT(size), SIZE_TEXT(available), SIZE_TEXT(page),
-		node >= 0 && attempt->placement.has_choice ? " on the wanted node" : "");
+		node >= 0 && placement->has_choice ? " on the wanted node" : "");
 }
 
-static int attempt_judge_pages(const struct attempt *attempt, struct obtained *obtained)
+static int pages_judge(struct host *host, const struct settings *settings,
+		       const struct region *region, struct obtained *obtained)
 {
-	const struct settings *settings = attempt->settings;
-	const struct region *region = attempt->region;
 	size_t small = region->span.size - region->huge_bytes;
 
 	obtained->backend = region->huge_bytes ? PINNED_BACKEND_THP : PINNED_BACKEND_PAGES;
 	obtained->page_size = small ? (size_t)getpagesize() : SOURCE_GRAIN;
-	if (!small || settings->huge == SETTING_OFF || settings->backend == PINNED_BACKEND_PAGES)
+	if (!small || !backend_wants_huge(settings))
 		return 0;
 
 	error_format("transparent huge pages could not be had (they need Linux 6.1, or "
@@ -144,16 +150,15 @@ static int attempt_judge_pages(const struct attempt *attempt, struct obtained *o
 	    (settings->backend == PINNED_BACKEND_THP && !region->huge_bytes))
 		return -ENOMEM;
 	fallback_take(
-		&attempt->host->source.fallbacks, PINNED_FALLBACK_HUGE, PINNED_LOG_WARNING,
+		&host->source.fallbacks, PINNED_FALLBACK_HUGE, PINNED_LOG_WARNING,
 		"using small pages, which are slower to get; the module or hugetlb avoids this");
 	return 0;
 }
 
-static int attempt_judge_node(const struct attempt *attempt, struct obtained *obtained)
+static int node_judge(struct host *host, const struct settings *settings,
+		      const struct placement *placement, const struct span *span,
+		      struct obtained *obtained)
 {
-	const struct placement *placement = &attempt->placement;
-	const struct span *span = &attempt->region->span;
-
 	if (placement->has_choice)
 		obtained->node = placement_node((void *)span->addr, span->size, span->grain);
 	else
@@ -162,44 +167,76 @@ static int attempt_judge_node(const struct attempt *attempt, struct obtained *ob
 		return 0;
 
 	error_format("not all pages could be placed on node %d", placement->node);
-	if (attempt->settings->numa == SETTING_REQUIRE)
+	if (settings->numa == SETTING_REQUIRE)
 		return error_set(ENOMEM,
 				 "%s, as numa:require demands; free or reserve memory there",
 				 pinned_last_error());
-	fallback_take(&attempt->host->source.fallbacks, PINNED_FALLBACK_NUMA, PINNED_LOG_WARNING,
+	fallback_take(&host->source.fallbacks, PINNED_FALLBACK_NUMA, PINNED_LOG_WARNING,
 		      "copies may be slower; free or reserve memory on that node");
 	return 0;
 }
 
-static int attempt_fill(struct attempt *attempt, enum store_kind kind, int node)
+int backend_judge(struct host *host, const struct settings *settings,
+		  const struct placement *placement, const struct region *region,
+		  struct obtained *obtained)
 {
-	bool want_huge = attempt->settings->huge != SETTING_OFF &&
-			 attempt->settings->backend != PINNED_BACKEND_PAGES;
-	struct obtained *obtained = &attempt->growth->obtained;
-	struct region *region = attempt->region;
+	enum store_kind kind = region->store->kind;
 	int err = 0;
-
-	if (kind == STORE_GIANT || kind == STORE_HUGETLB)
-		err = hugetlb_check(attempt, kind, node);
-	if (err)
-		return err;
-
-	region->store = attempt->own ?: &attempt->host->stores[kind];
-	if (attempt->own) {
-		store_destroy(attempt->own);
-		store_init(attempt->own, kind);
-	}
-	err = region_fill(attempt->host, &attempt->placement, node, want_huge, attempt->growth,
-			  region);
-	attempt->fatal = err == -ECANCELED;
-	if (err)
-		return err;
 
 	obtained->backend = kind == STORE_KMOD ? PINNED_BACKEND_KMOD : PINNED_BACKEND_HUGETLB;
 	obtained->page_size = store_grain(kind);
 	if (kind == STORE_SHMEM)
-		err = attempt_judge_pages(attempt, obtained);
-	err = err ?: attempt_judge_node(attempt, obtained);
+		err = pages_judge(host, settings, region, obtained);
+	return err ?: node_judge(host, settings, placement, &region->span, obtained);
+}
+
+/* The module follows no memory policy, so it is asked for one page from each node in turn. */
+static int attempt_claim(struct attempt *attempt, enum store_kind kind, int node)
+{
+	const struct placement *placement = &attempt->placement;
+	size_t size = attempt->growth->size;
+	struct heap_range *claim;
+	int err = 0;
+
+	if (kind != STORE_KMOD || !placement->interleave)
+		return store_claim(attempt->own, size, node, &claim) ?: store_promise(attempt->own);
+	for (size_t done = 0; done < size && !err; done += HUGE_PAGE) {
+		do
+			node = (node + 1) % CPU_SETSIZE;
+		while (!CPU_ISSET(node, &placement->topology.allowed_nodes));
+		err = store_claim(attempt->own, HUGE_PAGE, node, &claim);
+	}
+	return err ? error_set(-err, "interleaving %s: %s", SIZE_TEXT(size), pinned_last_error()) :
+		     0;
+}
+
+static int attempt_fill(struct attempt *attempt, enum store_kind kind, int node)
+{
+	const struct placement *placement = &attempt->placement;
+	struct growth *growth = attempt->growth;
+	struct region *region = attempt->region;
+	int err = 0;
+
+	/* Faulting makes its own check of ordinary memory. */
+	if (kind != STORE_KMOD && (kind != STORE_SHMEM || !region))
+		err = backend_room(attempt->host, placement, kind, node, growth->size);
+	if (err)
+		return err;
+
+	if (attempt->own) {
+		store_destroy(attempt->own);
+		store_init(attempt->own, kind);
+	}
+	if (!region)
+		return attempt_claim(attempt, kind, node);
+	region->store = attempt->own ?: &attempt->host->stores[kind];
+	err = region_fill(attempt->host, placement, node, backend_wants_huge(attempt->settings),
+			  growth, region);
+	attempt->fatal = err == -ECANCELED;
+	if (err)
+		return err;
+
+	err = backend_judge(attempt->host, attempt->settings, placement, region, &growth->obtained);
 	if (err)
 		region_empty(region);
 	return err;
@@ -265,6 +302,21 @@ static int attempt_run(struct attempt *attempt)
 	if (attempt->settings->backend == PINNED_BACKEND_NONE)
 		error_format("%s", cause);
 	return err;
+}
+
+int backend_claim(struct host *host, const struct settings *settings,
+		  const struct placement *placement, size_t size, struct store *own)
+{
+	struct growth growth = { .size = size };
+	struct attempt attempt = {
+		.host = host,
+		.settings = settings,
+		.growth = &growth,
+		.placement = *placement,
+		.own = own,
+	};
+
+	return attempt_run(&attempt);
 }
 
 int backend_grow(struct host *host, struct growth *growth, struct store *own, struct region *region,

@@ -79,9 +79,21 @@ static int range_populate(const struct fault *fault, size_t at, size_t size)
 }
 
 /*
+ * A collapse puts the huge page on the node of the small one that it starts from.
+ * Interleaving goes by the small page's index, so that is chosen to give each node its turn.
+ */
+static size_t seed_offset(const struct fault *fault, size_t at)
+{
+	uint64_t turn = (fault->offset + at) / HUGE_PAGE, index = (fault->offset + at) / SMALL_PAGE;
+	unsigned int nodes = fault->interleave ?: 1;
+
+	return at + (turn + nodes - index % nodes) % nodes * SMALL_PAGE;
+}
+
+/*
  * Shared memory gets huge pages by default only through MADV_COLLAPSE, which
- * needs one small page in each to start from. Writing that to the file, whose
- * pages here are new, spares the kernel a page table to take down again.
+ * needs one small page in each to start from. Where the pages are new, writing
+ * that to the file spares the kernel a page table to take down again.
  *
  * fallocate() must not be used instead. Where shmem_enabled gives it a huge page,
  * that page is not marked as filled, and some kernels map it all the same and then
@@ -89,8 +101,10 @@ static int range_populate(const struct fault *fault, size_t at, size_t size)
  */
 static bool range_collapse(const struct fault *fault, size_t at, size_t size)
 {
-	for (size_t i = 0; i < size; i += HUGE_PAGE) {
-		if (pwrite(fault->store->fd, "", 1, (off_t)(fault->offset + at + i)) != 1)
+	for (size_t i = at; i < at + size; i += HUGE_PAGE) {
+		if (fault->in_use ?
+			    range_populate(fault, seed_offset(fault, i), SMALL_PAGE) :
+			    pwrite(fault->store->fd, "", 1, (off_t)(fault->offset + i)) != 1)
 			return false;
 	}
 	return !madvise(fault->addr + at, size, MADV_COLLAPSE);
@@ -101,7 +115,7 @@ static bool page_faults_huge(const struct fault *fault, size_t at)
 {
 	unsigned char resident = 0;
 
-	return !range_populate(fault, at, SMALL_PAGE) &&
+	return !range_populate(fault, seed_offset(fault, at), SMALL_PAGE) &&
 	       !mincore(fault->addr + at + HUGE_PAGE - SMALL_PAGE, SMALL_PAGE, &resident) &&
 	       (resident & 1);
 }
@@ -164,7 +178,7 @@ int fault_begin(struct fault *fault)
 	fault->job = (struct job){
 		.run = fault_chunk,
 		.steps = howmany(fault->size, fault->chunk),
-		.urgent = !fault->cancel,
+		.urgent = fault->urgent || !fault->cancel,
 	};
 	if (!fault_is_ordinary(fault)) {
 		fault->huge_bytes = fault->size;

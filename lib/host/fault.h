@@ -21,6 +21,9 @@ struct fault {
 	const struct store *store; /* NULL if the pages exist, and only need mapping */
 	uint64_t offset;
 	bool want_huge;
+	bool in_use; /* the range may hold data, and others may be writing to it */
+	bool urgent; /* as is any fault that cannot be cancelled */
+	unsigned int interleave; /* over how many nodes the range is spread, or 0 */
 	const struct budget *budget;
 	const atomic_bool *cancel;
 

@@ -28,6 +28,7 @@ struct placement {
 	struct topology topology;
 	int node; /* -1 for anywhere */
 	bool has_choice; /* the machine has several nodes */
+	bool interleave; /* over all allowed nodes; @node is then -1 */
 };
 
 /* One mapping of one range of a store, with one registration. */
@@ -57,12 +58,30 @@ int host_placement(struct host *host, const struct settings *settings, struct pl
 
 /* backend.c */
 
+static inline bool backend_wants_huge(const struct settings *settings)
+{
+	return settings->huge != SETTING_OFF && settings->backend != PINNED_BACKEND_PAGES;
+}
+
 /*
  * Makes a region from the best backend that can serve. With @own, that is set up
  * as a store for this region alone. *@refused tells of a failed registration.
  */
 int backend_grow(struct host *host, struct growth *growth, struct store *own, struct region *region,
 		 bool *refused);
+
+/* Sets up @own with @size bytes from the best backend that has them, to be faulted later. */
+int backend_claim(struct host *host, const struct settings *settings,
+		  const struct placement *placement, size_t size, struct store *own);
+
+/* Whether @size more bytes of this kind can be faulted on @node, or any. Not for the module. */
+int backend_room(struct host *host, const struct placement *placement, enum store_kind kind,
+		 int node, size_t size);
+
+/* Says what a faulted region got. Falling short of the settings is a fallback or an error. */
+int backend_judge(struct host *host, const struct settings *settings,
+		  const struct placement *placement, const struct region *region,
+		  struct obtained *obtained);
 
 int backend_available(struct host *host, const struct settings *settings,
 		      struct availability *memory);
@@ -75,6 +94,13 @@ void backend_increments(struct host *host, const struct settings *settings,
 /* Maps and faults @region->store's pages on @node, or any. It starts CUDA meanwhile. */
 int region_fill(struct host *host, const struct placement *placement, int node, bool want_huge,
 		struct growth *growth, struct region *region);
+
+/* Steers the pages that the region's mapping is yet to get. */
+void region_bind(struct host *host, const struct placement *placement, const struct region *region);
+
+/* Has the workers fault a mapped range. It starts CUDA meanwhile. */
+int region_fault(struct host *host, const struct settings *settings,
+		 const struct placement *placement, struct fault *fault);
 
 /* Registers the region, or else tries to lock it. */
 int region_pin(struct host *host, struct region *region, bool urgent, struct obtained *obtained);

@@ -55,12 +55,29 @@ static int fault_run(struct host *host, struct fault *fault)
 }
 
 /* Without a binding, the workers' own node still gets the pages that they touch first. */
-static void region_bind(struct host *host, const struct region *region, int node)
+void region_bind(struct host *host, const struct placement *placement, const struct region *region)
 {
-	if (placement_bind((void *)region->span.addr, region->span.size, node))
+	void *addr = (void *)region->span.addr;
+	size_t size = region->span.size;
+	int err = 0;
+
+	if (!placement->has_choice || region->store->kind == STORE_KMOD)
+		return;
+	if (placement->interleave)
+		err = placement_interleave(addr, size, &placement->topology.allowed_nodes);
+	else if (placement->node >= 0)
+		err = placement_bind(addr, size, placement->node);
+	if (err)
 		fallback_take(
 			&host->source.fallbacks, PINNED_FALLBACK_NUMA, PINNED_LOG_WARNING,
 			"pages go where the workers run; allow mbind (CAP_SYS_NICE in Docker) or set numa:off");
+}
+
+int region_fault(struct host *host, const struct settings *settings,
+		 const struct placement *placement, struct fault *fault)
+{
+	workers_prepare(host, settings, placement);
+	return fault_run(host, fault);
 }
 
 int region_fill(struct host *host, const struct placement *placement, int node, bool want_huge,
@@ -92,10 +109,8 @@ int region_fill(struct host *host, const struct placement *placement, int node, 
 	region->span.addr = (uintptr_t)fault.addr;
 	err = err ?: mapping_place(fault.addr, growth->size, store, fault.offset);
 	if (!err) {
-		if (placement->has_choice && placement->node >= 0 && store->kind != STORE_KMOD)
-			region_bind(host, region, placement->node);
-		workers_prepare(host, &growth->config.settings, placement);
-		err = fault_run(host, &fault);
+		region_bind(host, placement, region);
+		err = region_fault(host, &growth->config.settings, placement, &fault);
 	}
 	region->huge_bytes = fault.huge_bytes;
 	if (err)

@@ -126,7 +126,7 @@ static int store_open(struct store *store)
 	return 0;
 }
 
-static int store_extend(struct store *store, uint64_t size)
+int store_extend(struct store *store, uint64_t size)
 {
 	struct rlimit limit;
 
@@ -141,6 +141,24 @@ static int store_extend(struct store *store, uint64_t size)
 	if (TEMP_FAILURE_RETRY(ftruncate(store->fd, (off_t)size)))
 		return error_errno("ftruncate");
 	store->size = size;
+	return 0;
+}
+
+/* The kernel keeps a shared mapping's reservation with the file. */
+int store_promise(const struct store *store)
+{
+	void *addr;
+
+	if (store->kind != STORE_GIANT && store->kind != STORE_HUGETLB)
+		return 0;
+	addr = mmap(NULL, store->size, PROT_READ | PROT_WRITE, MAP_SHARED, store->fd, 0);
+	if (addr == MAP_FAILED && errno == ENOMEM)
+		return error_set(ENOMEM,
+				 "%s of hugetlb pages cannot be reserved; raise vm.nr_hugepages",
+				 SIZE_TEXT(store->size));
+	if (addr == MAP_FAILED)
+		return error_errno("mmap");
+	munmap(addr, store->size);
 	return 0;
 }
 

@@ -34,6 +34,12 @@ void store_destroy(struct store *store);
 /* Finds @size bytes of the file. Only the module fills them at once, from @node (or any if -1). */
 int store_claim(struct store *store, size_t size, int node, struct heap_range **claim);
 
+/* Makes the file at least @size bytes long, with no pages yet. */
+int store_extend(struct store *store, uint64_t size);
+
+/* Reserves hugetlb pages for the whole file, so that they are there when it is faulted. */
+int store_promise(const struct store *store);
+
 /* Punches the pages out, since forked children may still map them. */
 void store_release(struct store *store, struct heap_range *claim);
 

@@ -306,7 +306,48 @@ int pinned_shared_export(struct pinned_shared *shared, int *fd);
 /* Maps an exported region; @fd stays the caller's. With a NULL @host, CUDA is not touched. */
 int pinned_shared_import(struct pinned_pool *host, int fd, struct pinned_shared **shared);
 
-/* The size is what was asked for, rounded up to whole pages. */
+#define PINNED_INTERLEAVE (1U << 1) /* spread a new region over the NUMA nodes */
+
+#define PINNED_NAME_MAX 63 /* letters, digits, '_', '-' and '.'; the last two not first */
+#define PINNED_LABEL_MAX 255 /* bytes of UTF-8, with no control characters */
+
+struct pinned_shared_opts {
+	size_t size;
+	size_t record_bytes; /* no copy will cross a multiple of this; 0: as the creator said */
+	uint32_t flags; /* PINNED_BACKGROUND, PINNED_INTERLEAVE */
+	uint32_t mode; /* of a new region: 0600, or 0660 to admit the group; 0 means 0600 */
+};
+
+/*
+ * Maps the region called @name, which keeps its contents until it is unlinked. If
+ * there is none, a zeroed one is made, unless @size is 0 (-ENOENT). One of another
+ * size is -EEXIST. A NULL @name makes a region that goes with its last holder.
+ * With PINNED_BACKGROUND the call returns at once, and records can be copied meanwhile.
+ */
+int pinned_shared_open(struct pinned_pool *host, const char *name, size_t size,
+		       const struct pinned_shared_opts *opts, struct pinned_shared **shared);
+
+/* Removes the name. Those who have the region open keep its pages. */
+int pinned_shared_unlink(struct pinned_pool *host, const char *name);
+
+/* Has a range pinned before the rest, and waits for it. @timeout_ms is as for pinned_wait(). */
+int pinned_shared_wait(struct pinned_shared *shared, size_t offset, size_t size, int timeout_ms);
+
+struct pinned_shared_info {
+	size_t size;
+	size_t ready_bytes; /* pinned so far in this process */
+	size_t record_bytes;
+	size_t piece_bytes; /* a copy fails if it crosses a multiple of this */
+	char label[PINNED_LABEL_MAX + 1]; /* empty until someone sets it */
+	uint8_t created; /* by the call that gave this handle */
+};
+
+int pinned_shared_query(struct pinned_shared *shared, struct pinned_shared_info *info);
+
+/* Replaces a named region's label for all who open it, at one stroke. NULL or "" removes it. */
+int pinned_shared_set_label(struct pinned_shared *shared, const char *label);
+
+/* The size is what was asked for. Create and import round it up to whole pages. */
 void *pinned_shared_data(const struct pinned_shared *shared);
 size_t pinned_shared_size(const struct pinned_shared *shared);
 

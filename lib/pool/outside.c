@@ -50,6 +50,13 @@ int outside_attach(struct pinned_pool *pool, uintptr_t addr, size_t size,
 	return block ? 0 : -ENOMEM;
 }
 
+void outside_note(struct pinned_pool *pool, const struct obtained *obtained)
+{
+	monitor_lock(&pool->monitor);
+	supply_note(&pool->supply, obtained);
+	monitor_unlock(&pool->monitor);
+}
+
 static bool block_is_in_graph(struct pinned_pool *pool, const struct block *block)
 {
 	for (unsigned int i = 0; i < block->use_count; i++) {

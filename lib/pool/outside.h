@@ -16,6 +16,9 @@ void outside_uncount(struct pinned_pool *pool, size_t size);
 int outside_attach(struct pinned_pool *pool, uintptr_t addr, size_t size,
 		   const struct obtained *obtained);
 
+/* For memory that was attached before it was pinned. */
+void outside_note(struct pinned_pool *pool, const struct obtained *obtained);
+
 /* Waits for those streams and forgets the memory. -EBUSY if a graph or capture is in the way. */
 int outside_detach(struct pinned_pool *pool, uintptr_t addr);
 

@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: MIT
 /* Regions with a file of their own, which other processes can map. */
+#include "shared/shared.h"
+
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -7,20 +9,12 @@
 
 #include "base/error.h"
 #include "base/size.h"
-#include "host/host.h"
 #include "host/mapping.h"
 #include "pinned_uapi.h"
 #include "pool/outside.h"
 
-struct pinned_shared {
-	struct pinned_pool *pool; /* NULL if it is only mapped */
-	struct host *host; /* its source */
-	struct store store;
-	struct region region;
-};
-
-static int shared_begin(struct pinned_pool *pool, struct pinned_shared **result,
-			struct pinned_shared **shared)
+int shared_begin(struct pinned_pool *pool, struct pinned_shared **result,
+		 struct pinned_shared **shared)
 {
 	int err;
 
@@ -42,29 +36,34 @@ static int shared_begin(struct pinned_pool *pool, struct pinned_shared **result,
 	return 0;
 }
 
-static void shared_free(struct pinned_shared *shared)
+void shared_free(struct pinned_shared *shared)
 {
+	header_unmap(shared->header, &shared->store);
 	store_destroy(&shared->store);
+	free(shared->pieces);
 	free(shared);
 }
 
 /* The pages are left in the file, for whoever else holds it. */
-static void shared_unmap(const struct pinned_shared *shared)
+void shared_unmap(const struct pinned_shared *shared)
 {
-	munmap(pinned_shared_data(shared), pinned_shared_size(shared));
+	const struct span *span = &shared->region.span;
+
+	munmap((void *)span->addr, round_up(span->size, span->grain));
 }
 
 /* Memory that is still registered must stay mapped. */
 static int shared_unpin(struct pinned_shared *shared)
 {
-	int err = region_unpin(shared->host, &shared->region);
+	int err = shared->pieces ? pieces_end(shared->pieces) :
+				   region_unpin(shared->host, &shared->region);
 
 	if (!err)
 		shared_unmap(shared);
 	return err;
 }
 
-static int shared_attach(struct pinned_shared *shared, const struct obtained *obtained)
+int shared_attach(struct pinned_shared *shared, const struct obtained *obtained)
 {
 	const struct span *span = &shared->region.span;
 	int err = outside_attach(shared->pool, span->addr, span->size, obtained);
@@ -88,21 +87,25 @@ static int shared_make(struct pinned_shared *shared, struct growth *growth)
 	return err ?: shared_attach(shared, &growth->obtained);
 }
 
-static int shared_size(struct host *host, const struct settings *settings, size_t *size)
+int shared_check(const struct settings *settings, size_t size)
 {
-	struct increments increments;
-
-	if (!*size)
+	if (!size)
 		return error_set(EINVAL, "a shared region cannot be empty");
-	if (*size >= PINNED_LEASE_MAX)
+	if (size >= PINNED_LEASE_MAX)
 		return error_set(ENOMEM, "a shared region must be smaller than %s",
 				 SIZE_TEXT(PINNED_LEASE_MAX));
 	if (settings->backend == PINNED_BACKEND_DRIVER)
 		return error_set(EOPNOTSUPP,
 				 "memory of backend:driver cannot be shared; use another backend");
-	backend_increments(host, settings, &increments);
-	*size = round_up(*size, increments.unit);
 	return 0;
+}
+
+size_t shared_round(struct host *host, const struct settings *settings, size_t size)
+{
+	struct increments increments;
+
+	backend_increments(host, settings, &increments);
+	return round_up(size, increments.unit);
 }
 
 int pinned_shared_create(struct pinned_pool *pool, size_t size, struct pinned_shared **result)
@@ -115,8 +118,11 @@ int pinned_shared_create(struct pinned_pool *pool, size_t size, struct pinned_sh
 		return err;
 	if (pool) {
 		growth.config = LOCKED(&pool->monitor, pool->supply.config);
-		err = shared_size(shared->host, &growth.config.settings, &growth.size) ?:
-			      outside_count(pool, growth.size);
+		growth.size = shared_round(shared->host, &growth.config.settings, size);
+		shared->size = growth.size;
+		shared->created = true;
+		err = shared_check(&growth.config.settings, size) ?:
+								    outside_count(pool, growth.size);
 	} else {
 		err = error_null("the pool");
 	}
@@ -136,25 +142,42 @@ int pinned_shared_export(struct pinned_shared *shared, int *fd)
 {
 	if (!shared || !fd)
 		return error_null(shared ? "the result pointer" : "the region");
+	/* An importer relies on seals, which a file with a name cannot have. */
+	if (shared->header)
+		return error_set(EOPNOTSUPP, "a named region is not exported; open it by its name");
 	*fd = fcntl(shared->store.fd, F_DUPFD_CLOEXEC, 0);
 	return *fd < 0 ? error_errno("duplicating the region's descriptor") : 0;
 }
 
-/* Faulting now keeps that cost out of the first write. */
-static int shared_map(struct pinned_shared *shared)
+int shared_map(struct pinned_shared *shared, uint64_t offset, size_t size)
 {
-	struct fault fault = { .size = shared->store.size };
-	size_t grain = store_grain(shared->store.kind);
-	int err = mapping_reserve(fault.size, grain, &fault.addr);
+	size_t grain = store_grain(shared->store.kind), mapped = round_up(size, grain);
+	char *addr;
+	int err = mapping_reserve(mapped, grain, &addr);
 
 	if (err)
 		return err;
 	shared->region = (struct region){
-		.span = { .addr = (uintptr_t)fault.addr, .size = fault.size, .grain = grain },
+		.span = { .addr = (uintptr_t)addr, .size = size, .grain = grain },
 		.store = &shared->store,
-		.huge_bytes = shared->store.kind == STORE_SHMEM ? 0 : fault.size,
+		.huge_bytes = shared->store.kind == STORE_SHMEM ? 0 : size,
 	};
-	err = mapping_place(fault.addr, fault.size, &shared->store, 0) ?: fault_begin(&fault);
+	err = mapping_place(addr, mapped, &shared->store, offset);
+	if (err)
+		shared_unmap(shared);
+	return err;
+}
+
+/* Faulting now keeps that cost out of the first write. */
+static int import_map(struct pinned_shared *shared)
+{
+	struct fault fault = { .size = shared->size };
+	int err = shared_map(shared, 0, shared->size);
+
+	if (err)
+		return err;
+	fault.addr = pinned_shared_data(shared);
+	err = fault_begin(&fault);
 	if (!err) {
 		for (size_t step = 0; step < fault.job.steps; step++)
 			fault.job.run(&fault.job, step);
@@ -172,7 +195,7 @@ static int shared_join(struct pinned_pool *pool, struct pinned_shared *shared)
 
 	if (err)
 		return err;
-	err = shared_map(shared);
+	err = import_map(shared);
 	if (!err) {
 		err = region_pin(shared->host, &shared->region, true, &obtained);
 		if (err)
@@ -192,8 +215,9 @@ int pinned_shared_import(struct pinned_pool *pool, int fd, struct pinned_shared 
 	if (err)
 		return err;
 	err = store_import(&shared->store, fd);
+	shared->size = shared->store.size;
 	if (!err)
-		err = pool ? ERROR_IF_FAILED(shared_join(pool, shared)) : shared_map(shared);
+		err = pool ? ERROR_IF_FAILED(shared_join(pool, shared)) : import_map(shared);
 	if (err)
 		shared_free(shared);
 	else
@@ -208,7 +232,43 @@ void *pinned_shared_data(const struct pinned_shared *shared)
 
 size_t pinned_shared_size(const struct pinned_shared *shared)
 {
-	return shared ? shared->region.span.size : 0;
+	return shared ? shared->size : 0;
+}
+
+int pinned_shared_wait(struct pinned_shared *shared, size_t offset, size_t size, int timeout_ms)
+{
+	if (!shared)
+		return error_null("the region");
+	if (offset > shared->size || size > shared->size - offset)
+		return error_set(EINVAL, "%zu bytes at offset %zu pass the end of a region of %zu",
+				 size, offset, shared->size);
+	if (!shared->pieces || !size)
+		return 0;
+	return pool_check(shared->pool) ?: pieces_wait(shared->pieces, offset, size, timeout_ms);
+}
+
+int pinned_shared_query(struct pinned_shared *shared, struct pinned_shared_info *info)
+{
+	struct pinned_shared_info ours = { 0 };
+
+	if (!shared)
+		return error_null("the region");
+	ours.ready_bytes = shared->pieces ? pieces_ready(shared->pieces) : shared->size;
+	ours.piece_bytes = shared->pieces ? pieces_size(shared->pieces) : shared->size;
+	ours.record_bytes = shared->record;
+	ours.created = shared->created;
+	if (shared->header)
+		label_read(shared->header, ours.label);
+	return sized_write(info, &ours, sizeof(ours));
+}
+
+int pinned_shared_set_label(struct pinned_shared *shared, const char *label)
+{
+	if (!shared)
+		return error_null("the region");
+	if (!shared->header)
+		return error_set(EOPNOTSUPP, "only a named region has a label");
+	return label_write(shared->header, shared->store.fd, label ?: "");
 }
 
 int pinned_shared_close(struct pinned_shared *shared)
@@ -226,7 +286,7 @@ int pinned_shared_close(struct pinned_shared *shared)
 		if (err)
 			return err;
 		err = shared_unpin(shared);
-		outside_uncount(pool, pinned_shared_size(shared));
+		outside_uncount(pool, shared->region.span.size);
 	}
 	shared_free(shared);
 	return cuda_exiting() ? 0 : err;

@@ -123,6 +123,13 @@ int placement_bind(void *addr, size_t size, int node)
 	return 0;
 }
 
+int placement_interleave(void *addr, size_t size, const cpu_set_t *nodes)
+{
+	if (mbind(addr, size, MPOL_INTERLEAVE, (const unsigned long *)nodes, CPU_SETSIZE + 1UL, 0))
+		return error_errno("mbind");
+	return 0;
+}
+
 /* For where seccomp refuses the system call. Lines end in "N0=512 N1=3 kernelpagesize_kB=4". */
 static int placement_from_maps(const void *addr)
 {

@@ -11,8 +11,9 @@ static void round_trip_check(const struct settings *settings)
 	static const char *const keys[] = { "backend",	   "cuda",	     "huge",
 					    "numa",	   "node",	     "device",
 					    "threads",	   "host_max",	     "device_max",
-					    "max_wait_ms", "device_backend", "reuse" };
-	char value[32], pair[64];
+					    "max_wait_ms", "device_backend", "reuse",
+					    "region_dir" };
+	char value[SETTINGS_PATH_MAX + 1], pair[sizeof(value) + 32];
 	struct settings copy;
 
 	settings_defaults(&copy);

@@ -4,7 +4,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "utf8.h"
+#include "base/utf8.h"
 
 /* The output is plain ASCII, so it survives any locale and terminal. */
 static void text_write(FILE *out, const char *text)

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "utf8.h"
+#include "base/utf8.h"
 
 static const char style_sheet[] =
 	"<style>\n"

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT */
-#ifndef PINNED_CLI_UTF8_H
-#define PINNED_CLI_UTF8_H
+#ifndef PINNED_BASE_UTF8_H
+#define PINNED_BASE_UTF8_H
 
 #include <stdint.h>
 

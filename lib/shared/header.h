@@ -1,0 +1,54 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * What a named region keeps about itself, at the start of its file. This is a stored
+ * format: Documentation/regions.md describes it, and later releases must read it.
+ */
+#ifndef PINNED_SHARED_HEADER_H
+#define PINNED_SHARED_HEADER_H
+
+#include <stdatomic.h>
+
+#include "host/store.h"
+#include "pinned.h"
+
+#define HEADER_NODE_ANY (-1)
+#define HEADER_NODE_INTERLEAVE (-2)
+
+/* The part that never changes. */
+struct layout {
+	char magic[8];
+	uint32_t version;
+	int32_t node;
+	uint64_t data_offset;
+	uint64_t size;
+	uint64_t record;
+};
+
+struct header {
+	struct layout layout;
+	_Atomic uint64_t label_changes; /* modulo 2, it picks the label that counts */
+	uint64_t reserved[2];
+	_Atomic char labels[2][PINNED_LABEL_MAX + 1];
+};
+
+/* The length of a file for @size bytes of data. */
+static inline uint64_t header_file_size(enum store_kind kind, size_t size)
+{
+	return store_grain(kind) + round_up(size, store_grain(kind));
+}
+
+/* Completes @layout, of which node, size and record are set, and writes it to a new file. */
+int header_write(const struct store *store, struct layout *layout);
+
+/* Gives a checked copy of the layout, and a mapping for the label. @name is for messages. */
+int header_map(const struct store *store, const char *name, struct layout *layout,
+	       struct header **header);
+
+/* @header may be NULL. */
+void header_unmap(struct header *header, const struct store *store);
+
+/* Takes no lock, and gives a label that was whole at some moment. */
+void label_read(struct header *header, char label[PINNED_LABEL_MAX + 1]);
+int label_write(struct header *header, int fd, const char *label);
+
+#endif

@@ -1,0 +1,57 @@
+/* SPDX-License-Identifier: MIT */
+/* A home: a place that keeps regions' files under their names. */
+#ifndef PINNED_SHARED_HOME_H
+#define PINNED_SHARED_HOME_H
+
+#include <sys/types.h>
+
+#include "host/host.h"
+
+struct home {
+	const struct home_ops *ops;
+	const char *path;
+	int fd;
+	enum store_kind kind;
+};
+
+/* What a new region is to be like. */
+struct wish {
+	struct host *host;
+	struct settings settings;
+	struct placement placement;
+	size_t size, record;
+	mode_t mode;
+};
+
+/* What anybody may know of a region, without opening it. */
+struct home_entry {
+	char name[PINNED_NAME_MAX + 1];
+	uid_t uid;
+	gid_t gid;
+	mode_t mode;
+	uint64_t file_bytes; /* with the header's page */
+	uint64_t held_bytes; /* of those, what has memory behind it */
+};
+
+typedef void (*home_entry_fn)(const struct home *home, const struct home_entry *entry, void *arg);
+
+/* Names are valid, and a store has no file on entry. After a failure it may have one. */
+struct home_ops {
+	/* -ENOENT if there is no such name, and -EACCES if the region is not the caller's to use.
+	 */
+	int (*find)(const struct home *home, const char *name, struct store *store);
+	/* Makes a zeroed file of header_file_size() that has no name yet, if there is room for it.
+	 */
+	int (*make)(const struct home *home, const struct wish *wish, struct store *store);
+	/* Names a finished file at one stroke, or gives -EEXIST. */
+	int (*link)(const struct home *home, const char *name, mode_t mode, struct store *store);
+	int (*unlink)(const struct home *home, const char *name);
+	int (*list)(const struct home *home, home_entry_fn fn, void *arg);
+	/* The longest that making a region may take. */
+	unsigned int patience_ms;
+};
+
+/* folder.c: files in tmpfs or hugetlbfs */
+int folder_open(struct home *home, const char *path);
+
+#endif

@@ -1,0 +1,19 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * Locks between processes, which the kernel drops when their holder dies. The holder
+ * may also be stopped, so each call gives up after @patience_ms and returns false.
+ */
+#ifndef PINNED_SHARED_LOCK_H
+#define PINNED_SHARED_LOCK_H
+
+#include "base/util.h"
+
+/* A range of a file. Threads of one process do not exclude each other. */
+bool range_lock(int fd, uint64_t offset, size_t size, unsigned int patience_ms);
+void range_unlock(int fd, uint64_t offset, size_t size);
+
+/* A folder or a device, against every other opening of it. */
+bool file_lock(int fd, unsigned int patience_ms);
+void file_unlock(int fd);
+
+#endif

@@ -1,0 +1,145 @@
+// SPDX-License-Identifier: MIT
+/*
+ * A region is made whole under no name and then linked, which only one of any
+ * racing creators can do. A creator that is killed before that leaves nothing.
+ */
+#include "shared/names.h"
+
+#include <string.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "shared/lock.h"
+
+#define DEFAULT_FOLDER "/dev/shm"
+#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
+
+/* Names are looked up in all of them, in order. */
+struct homes {
+	struct home at[1];
+	size_t count;
+	const struct home *for_new;
+};
+
+int name_check(const char *name)
+{
+	size_t length = strnlen(name, PINNED_NAME_MAX + 1);
+
+	if (length && length <= PINNED_NAME_MAX && strspn(name, NAME_CHARACTERS) == length &&
+	    name[0] != '.' && name[0] != '-')
+		return 0;
+	return error_set(
+		EINVAL,
+		"a region's name is 1 to %d ASCII letters, digits, '_', '-' and '.', and starts with neither of the last two",
+		PINNED_NAME_MAX);
+}
+
+static void homes_close(struct homes *homes)
+{
+	for (size_t i = 0; i < homes->count; i++)
+		close(homes->at[i].fd);
+}
+
+static int homes_open(struct homes *homes, const struct settings *settings)
+{
+	const char *folder = settings->region_dir[0] ? settings->region_dir : DEFAULT_FOLDER;
+
+	*homes = (struct homes){ .count = 1, .for_new = homes->at };
+	return folder_open(homes->at, folder);
+}
+
+static int homes_lack(const struct homes *homes, const char *name)
+{
+	return error_set(ENOENT, "there is no region \"%s\" in %s", name, homes->at[0].path);
+}
+
+static int homes_find(const struct homes *homes, const char *name, struct store *store)
+{
+	for (const struct home *home = homes->at; home < homes->at + homes->count; home++) {
+		int err = home->ops->find(home, name, store);
+
+		if (err != -ENOENT)
+			return err;
+	}
+	return homes_lack(homes, name);
+}
+
+static int home_create(const struct home *home, const char *name, const struct wish *wish,
+		       struct store *store)
+{
+	struct layout layout = {
+		.node = wish->placement.interleave ? HEADER_NODE_INTERLEAVE : wish->placement.node,
+		.size = wish->size,
+		.record = wish->record,
+	};
+	int err = home->ops->make(home, wish, store) ?: header_write(store, &layout);
+
+	err = err ?: home->ops->link(home, name, wish->mode, store);
+	if (err) {
+		store_destroy(store);
+		store_init(store, STORE_SHMEM);
+	}
+	return err;
+}
+
+/* Creators take turns only so that each does not see the others' attempts as a lack of room. */
+static int homes_create(const struct homes *homes, const char *name, const struct wish *wish,
+			struct store *store, bool *created)
+{
+	const struct home *home = homes->for_new;
+	int err = -EEXIST;
+
+	file_lock(home->fd, home->ops->patience_ms);
+	while (err == -EEXIST) {
+		err = homes_find(homes, name, store);
+		if (err == -ENOENT) {
+			err = home_create(home, name, wish, store);
+			*created = !err;
+		}
+	}
+	file_unlock(home->fd);
+	return err;
+}
+
+int name_open(const char *name, const struct wish *wish, struct store *store, bool *created)
+{
+	struct homes homes;
+	int err = name_check(name) ?: homes_open(&homes, &wish->settings);
+
+	if (err)
+		return err;
+	err = homes_find(&homes, name, store);
+	if (err == -ENOENT && wish->size)
+		err = homes_create(&homes, name, wish, store, created);
+	homes_close(&homes);
+	return err;
+}
+
+int name_unlink(const struct settings *settings, const char *name)
+{
+	struct homes homes;
+	int err = name_check(name) ?: homes_open(&homes, settings);
+
+	if (err)
+		return err;
+	err = -ENOENT;
+	for (size_t i = 0; i < homes.count && err == -ENOENT; i++)
+		err = homes.at[i].ops->unlink(&homes.at[i], name);
+	if (err == -ENOENT)
+		homes_lack(&homes, name);
+	homes_close(&homes);
+	return err;
+}
+
+int names_list(const struct settings *settings, home_entry_fn fn, void *arg)
+{
+	struct homes homes;
+	int err = homes_open(&homes, settings);
+
+	if (err)
+		return err;
+	for (size_t i = 0; i < homes.count && !err; i++)
+		err = homes.at[i].ops->list(&homes.at[i], fn, arg);
+	homes_close(&homes);
+	return err;
+}

@@ -1,0 +1,316 @@
+// SPDX-License-Identifier: MIT
+/*
+ * A few threads each take a piece, have the pool's workers fault it, and register
+ * it. So one piece is being registered while the next ones are being faulted.
+ * The program, and other processes, may be using the memory all along.
+ */
+#include "shared/pieces.h"
+
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/size.h"
+#include "pool/outside.h"
+#include "shared/lock.h"
+#include "sys/mappings.h"
+
+/* Registering this much stalls other threads for about 2 ms. */
+#define PIECE_SIZE (64 * MIB)
+/* How far a piece may grow so that it ends where both a record and a page do. */
+#define ODD_PIECE_MAX GIB
+#define PIECE_THREADS 4
+#define FAULT_PATIENCE_MS 250
+
+enum piece_state {
+	PIECE_QUEUED,
+	PIECE_WANTED, /* queued, and someone has waited for it */
+	PIECE_TAKEN,
+	PIECE_PINNED,
+};
+
+struct piece {
+	struct region region;
+	enum piece_state state;
+};
+
+struct pieces {
+	struct pieces_plan plan;
+	struct host *host;
+	size_t piece_size, count;
+	unsigned int thread_count;
+	pthread_t threads[PIECE_THREADS];
+	atomic_bool stop;
+	_Atomic size_t ready;
+
+	struct monitor monitor; /* for what follows, and each piece's state */
+	size_t queued, wanted; /* the first includes the second */
+	size_t next; /* where the search for a piece starts */
+	int err; /* the first failure, which ends the work */
+	struct error_saved message;
+	struct piece at[];
+};
+
+/* The least multiple of @record that is also one of @page, a power of two. */
+static size_t common_multiple(size_t record, size_t page)
+{
+	while (record % page)
+		record *= 2;
+	return record;
+}
+
+int record_check(size_t record, size_t size)
+{
+	size_t page = (size_t)getpagesize();
+
+	if (record > size)
+		return error_set(EINVAL, "a record of %zu bytes does not fit in a region of %zu",
+				 record, size);
+	if (record % page && common_multiple(record, page) > ODD_PIECE_MAX)
+		return error_set(
+			EINVAL,
+			"records of %zu bytes end at a page's edge less than once in %s; pad them to a multiple of %zu",
+			record, SIZE_TEXT(ODD_PIECE_MAX), page);
+	return 0;
+}
+
+static size_t piece_size_choose(size_t record)
+{
+	size_t unit = common_multiple(record, HUGE_PAGE);
+
+	if (unit > PIECE_SIZE)
+		unit = common_multiple(record, (size_t)getpagesize());
+	return MAX(PIECE_SIZE / unit, 1) * unit;
+}
+
+/* Only tmpfs has neither its pages nor a promise of them from the start. */
+size_t pieces_absent(const struct store *store, size_t size)
+{
+	struct stat st;
+
+	if (store->kind != STORE_SHMEM)
+		return 0;
+	return fstat(store->fd, &st) ? size : sub_or_zero(size, (uint64_t)st.st_blocks * 512);
+}
+
+/* Pages that exist need no room, and may be pinned by others, so they stay as they are. */
+static bool range_exists(const struct pieces *pieces, const struct span *range)
+{
+	const struct region *whole = pieces->plan.whole;
+	size_t absent;
+
+	return whole->store->kind == STORE_SHMEM &&
+	       (!pieces_absent(whole->store, whole->span.size) ||
+		(mappings_absent(range->addr, range->addr + range->size, 1, &absent) && !absent));
+}
+
+/* Faults every huge page that the piece touches. @obtained is left alone if they all existed. */
+static int piece_fault(struct pieces *pieces, struct region *piece, bool urgent,
+		       struct obtained *obtained)
+{
+	const struct pieces_plan *plan = &pieces->plan;
+	const struct placement *placement = &plan->placement;
+	struct budget budget = { &pieces->host->cgroups, &placement->topology };
+	uintptr_t start = round_down(piece->span.addr, piece->span.grain);
+	struct fault fault = {
+		.addr = (char *)start,
+		.size = round_up(piece->span.addr + piece->span.size, piece->span.grain) - start,
+		.offset = plan->offset + (start - plan->whole->span.addr),
+		.want_huge = backend_wants_huge(&plan->settings),
+		.in_use = true,
+		.urgent = urgent,
+		.interleave =
+			placement->interleave ? CPU_COUNT(&placement->topology.allowed_nodes) : 0,
+		.budget = &budget,
+		.cancel = &pieces->stop,
+	};
+	struct region pages = *piece;
+	int fd = piece->store->fd, err;
+	bool locked;
+
+	pages.span.addr = start;
+	pages.span.size = fault.size;
+	/* Two processes that collapse the same page spoil it for each other. That costs only speed.
+	 */
+	locked = pieces_absent(piece->store, plan->whole->span.size) &&
+		 range_lock(fd, fault.offset, fault.size, FAULT_PATIENCE_MS);
+	fault.store = range_exists(pieces, &pages.span) ? NULL : piece->store;
+	err = region_fault(pieces->host, &plan->settings, placement, &fault);
+	if (locked)
+		range_unlock(fd, fault.offset, fault.size);
+	if (err || !fault.store)
+		return err;
+
+	pages.huge_bytes = fault.huge_bytes;
+	piece->huge_bytes = MIN(pages.huge_bytes, piece->span.size);
+	return backend_judge(pieces->host, &plan->settings, placement, &pages, obtained);
+}
+
+static int piece_pin(struct pieces *pieces, struct region *piece, bool urgent)
+{
+	struct obtained obtained = { 0 };
+	int err = piece_fault(pieces, piece, urgent, &obtained);
+
+	if (!err && pieces->stop)
+		err = error_set(ECANCELED, "pinning was stopped");
+	err = err ?: region_pin(pieces->host, piece, urgent, &obtained);
+	if (!err && obtained.backend)
+		outside_note(pieces->plan.pool, &obtained);
+	return err;
+}
+
+/* One that is wanted if there is any, and else the next in line. */
+static size_t piece_take(struct pieces *pieces, bool *urgent)
+{
+	enum piece_state sought = pieces->wanted ? PIECE_WANTED : PIECE_QUEUED;
+	size_t index = pieces->next;
+
+	while (pieces->at[index].state != sought)
+		index = (index + 1) % pieces->count;
+	*urgent = pieces->wanted;
+	pieces->wanted -= *urgent;
+	pieces->queued--;
+	pieces->next = index;
+	pieces->at[index].state = PIECE_TAKEN;
+	return index;
+}
+
+static void *pieces_work(void *arg)
+{
+	struct pieces *pieces = arg;
+
+	monitor_lock(&pieces->monitor);
+	while (pieces->queued && !pieces->stop && !pieces->err) {
+		bool urgent;
+		size_t index = piece_take(pieces, &urgent), offset = index * pieces->piece_size;
+		struct piece *piece = &pieces->at[index];
+		int err = UNLOCKED(&pieces->monitor, piece_pin(pieces, &piece->region, urgent));
+
+		if (!err) {
+			piece->state = PIECE_PINNED;
+			pieces->ready += MIN(pieces->piece_size, pieces->plan.size - offset);
+		} else if (!pieces->err) {
+			pieces->err = err;
+			error_save(&pieces->message);
+		}
+		monitor_wake(&pieces->monitor);
+	}
+	monitor_unlock(&pieces->monitor);
+	return NULL;
+}
+
+static void threads_start(struct pieces *pieces)
+{
+	while (pieces->thread_count < MIN(PIECE_THREADS, pieces->count) &&
+	       !thread_start(&pieces->threads[pieces->thread_count], "pinned-region", pieces_work,
+			     pieces))
+		pieces->thread_count++;
+	if (pieces->thread_count)
+		return;
+	fallback_take(&pieces->host->source.fallbacks, PINNED_FALLBACK_THREADS, PINNED_LOG_WARNING,
+		      "pinning the region before it is handed out; raise `ulimit -u` or pids.max");
+	pieces_work(pieces);
+}
+
+int pieces_start(const struct pieces_plan *plan, struct pieces **result)
+{
+	const struct span *whole = &plan->whole->span;
+	struct host *host = host_of(plan->pool->source);
+	size_t piece_size, count;
+	struct pieces *pieces;
+	CUcontext ctx;
+	int err = host_context(host, &ctx);
+
+	if (err)
+		return err;
+	/* Without CUDA no copy can fail at an edge, so there are pieces even with no record. */
+	piece_size = plan->record || !ctx ? piece_size_choose(plan->record ?: 1) : whole->size;
+	count = howmany(plan->size, piece_size);
+	pieces = calloc(1, sizeof(*pieces) + count * sizeof(pieces->at[0]));
+	if (!pieces)
+		return error_no_memory();
+	pieces->plan = *plan;
+	pieces->host = host;
+	pieces->piece_size = piece_size;
+	pieces->count = count;
+	pieces->queued = count;
+	pieces->monitor = MONITOR_INIT;
+	for (size_t i = 0, offset = 0; i < count; i++, offset += piece_size)
+		pieces->at[i].region = (struct region){
+			.span = { .addr = whole->addr + offset,
+				  .size = i + 1 < count ? piece_size : whole->size - offset,
+				  .grain = whole->grain },
+			.store = plan->whole->store,
+		};
+	region_bind(host, &plan->placement, plan->whole);
+	threads_start(pieces);
+	*result = pieces;
+	return 0;
+}
+
+int pieces_end(struct pieces *pieces)
+{
+	int err = 0;
+
+	pieces->stop = true;
+	for (unsigned int i = 0; i < pieces->thread_count; i++)
+		pthread_join(pieces->threads[i], NULL);
+	for (size_t i = 0; i < pieces->count; i++) {
+		if (pieces->at[i].state == PIECE_PINNED)
+			err = region_unpin(pieces->host, &pieces->at[i].region) ?: err;
+	}
+	return err;
+}
+
+/* The latest request goes first. One for everything must not push the others back. */
+static void pieces_want(struct pieces *pieces, size_t first, size_t end)
+{
+	if (end - first == pieces->count)
+		return;
+	for (size_t i = end; i-- > first;) {
+		struct piece *piece = &pieces->at[i];
+
+		if (piece->state == PIECE_QUEUED) {
+			piece->state = PIECE_WANTED;
+			pieces->wanted++;
+		}
+		if (piece->state == PIECE_WANTED)
+			pieces->next = i;
+	}
+}
+
+int pieces_wait(struct pieces *pieces, size_t offset, size_t size, int timeout_ms)
+{
+	size_t index = offset / pieces->piece_size,
+	       end = howmany(offset + size, pieces->piece_size);
+	uint64_t deadline = clock_ns() + (uint64_t)MAX(timeout_ms, 0) * NS_PER_MS;
+	int err = 0;
+
+	monitor_lock(&pieces->monitor);
+	pieces_want(pieces, index, end);
+	while (index < end && !err) {
+		if (pieces->at[index].state == PIECE_PINNED)
+			index++;
+		else if (pieces->err)
+			err = error_set(-pieces->err, "the region could not be pinned: %s",
+					pieces->message.text);
+		else if (timeout_ms < 0)
+			monitor_wait(&pieces->monitor);
+		else if (clock_ns() < deadline)
+			monitor_wait_until(&pieces->monitor, deadline);
+		else
+			err = error_set(ETIMEDOUT, "the range is not pinned yet");
+	}
+	monitor_unlock(&pieces->monitor);
+	return err;
+}
+
+size_t pieces_ready(const struct pieces *pieces)
+{
+	return pieces->ready;
+}
+
+size_t pieces_size(const struct pieces *pieces)
+{
+	return MIN(pieces->piece_size, pieces->plan.size);
+}
