@@ -24,12 +24,11 @@ static inline bool tally_passes(_Atomic int64_t *net, _Atomic int64_t *record, s
 	       atomic_load_explicit(record, memory_order_relaxed);
 }
 
-/* A size of 0, or one that overflows, rounds to 0 and matches no block. */
 static inline __attribute__((always_inline)) bool alloc_cached(struct pinned_pool *pool,
 							       struct cache *cache, size_t size,
 							       uint64_t stream_id, void **ptr)
 {
-	struct block *block = cache_take(cache, round_up(size, pool->alignment), stream_id);
+	struct block *block = cache_take(cache, pool_round(pool, size), stream_id);
 	bool peak;
 
 	if (unlikely(!block))

@@ -27,7 +27,9 @@ free_cached(struct pinned_pool *pool, struct cache *cache, struct block *block, 
 	owner_add(&cache->frees, 1);
 	owner_add(&cache->net.requested, -(int64_t)block->requested);
 	owner_add(&cache->net.allocated, -(int64_t)block->size);
-	if (unlikely(block->epoch != cache->epoch || !cache_put(cache, block)))
+	if (unlikely(block->epoch != cache->epoch ||
+		     atomic_load_explicit(&cache->asleep, memory_order_relaxed) ||
+		     !cache_put(cache, block)))
 		free_overflow(pool, cache, block, handle);
 	return 0;
 }
@@ -76,15 +78,17 @@ int pinned_free(struct pinned_pool *pool, void *ptr)
 /*
  * Comparing handles saves asking for the id. If the handle now names a new
  * stream, the block goes to the dead one's lane, which only a fence of the whole
- * context can end; that covers the new stream too, unless it is a peer's. A
- * block too large to leave unfenced takes the slow path, which records an event.
+ * context can end; that covers the new stream too, unless it is a peer's. While
+ * streams compete for memory, a large block takes the slow path, which records an event.
  */
 static inline bool block_stays_on(struct pinned_pool *pool, const struct block *block,
 				  CUstream handle)
 {
 	if (stream_is_legacy(handle))
 		return block->stream_id == STREAM_ID_LEGACY;
-	if (block->handle != handle || block->size > LANE_UNFENCED_MAX)
+	if (block->handle != handle ||
+	    (block->size > LANE_UNFENCED_MAX &&
+	     atomic_load_explicit(&pool->fences_owed, memory_order_relaxed)))
 		return false;
 	if (unlikely(atomic_load_explicit(&pool->has_peers, memory_order_relaxed)))
 		return stream_quick_id(handle) == block->stream_id;

@@ -9,6 +9,8 @@
 #define SLAB_RANGES 64
 /* heap_take() splits at most at both ends. */
 #define RANGES_PER_CALL 2
+/* A bin's key for a range is its room, plus this unless it is apart. */
+#define KEY_MAIN ((uint64_t)1 << 62)
 
 struct heap_slab {
 	struct heap_slab *next;
@@ -17,7 +19,7 @@ struct heap_slab {
 
 void heap_init(struct heap *heap)
 {
-	*heap = (struct heap){ 0 };
+	*heap = (struct heap){ .page = 1 };
 	list_init(&heap->ranges);
 	list_init(&heap->spares);
 }
@@ -70,10 +72,21 @@ static struct heap_range *range_create(struct heap *heap, struct list *after, vo
 	range->size = size;
 	range->span = span;
 	range->bin = NULL;
+	range->apart = false;
 	range->user = NULL;
 	list_add_after(after, &range->link);
 	tree_insert(&heap->by_addr, &range->by_addr, addr, 0);
 	return range;
+}
+
+/* A new range for @size bytes from @addr, which were part of @range. */
+static struct heap_range *range_create_above(struct heap *heap, struct heap_range *range,
+					     uint64_t addr, size_t size)
+{
+	struct heap_range *above = range_create(heap, &range->link, range->span, addr, size);
+
+	above->apart = range->apart;
+	return above;
 }
 
 void heap_remove(struct heap *heap, struct heap_range *range)
@@ -123,12 +136,21 @@ struct heap_range *heap_below(const struct heap *heap, const struct heap_range *
 	return ranges_touch(prev, range) ? prev : NULL;
 }
 
-static void bin_add(struct heap_bin *bin, struct heap_range *range, struct list *after,
-		    uint64_t stamp)
+/* The largest request that @range can serve. */
+static size_t range_room(const struct heap *heap, const struct heap_range *range)
+{
+	size_t aligned = sub_or_zero(range->addr + range->size, round_up(range->addr, heap->page));
+
+	return MAX(aligned, MIN(range->size, heap->page - 1));
+}
+
+static void bin_add(struct heap *heap, struct heap_bin *bin, struct heap_range *range,
+		    struct list *after, uint64_t stamp)
 {
 	range->bin = bin;
 	range->stamp = stamp;
-	tree_insert(&bin->by_size, &range->by_size, range->size, range->addr);
+	tree_insert(&bin->by_size, &range->by_size,
+		    range_room(heap, range) + (range->apart ? 0 : KEY_MAIN), range->addr);
 	list_add_after(after, &range->by_stamp);
 	bin->bytes += range->size;
 	bin->count++;
@@ -158,14 +180,13 @@ static struct heap_range *range_cut(struct heap *heap, struct heap_range *range,
 
 	if (from > range->addr) {
 		range->size = from - range->addr;
-		bin_add(bin, range, place, stamp);
-		range = range_create(heap, &range->link, range->span, from, end - from);
+		bin_add(heap, bin, range, place, stamp);
+		range = range_create_above(heap, range, from, end - from);
 	}
 	range->size = to - from;
 	range->user = NULL;
 	if (to < end)
-		bin_add(bin, range_create(heap, &range->link, range->span, to, end - to), place,
-			stamp);
+		bin_add(heap, bin, range_create_above(heap, range, to, end - to), place, stamp);
 	return range;
 }
 
@@ -186,6 +207,16 @@ struct heap_range *heap_take(struct heap *heap, struct heap_range *first, uint64
 		heap_remove(heap, next);
 	}
 	return taken;
+}
+
+struct heap_range *heap_split(struct heap *heap, struct heap_range *range, size_t size)
+{
+	size_t rest = range->size - size;
+
+	if (!heap->spare_count)
+		return NULL;
+	range->size = size;
+	return range_create_above(heap, range, range->addr + size, rest);
 }
 
 void heap_put(struct heap *heap, struct heap_range *range, struct heap_bin *bin, uint64_t stamp)
@@ -212,7 +243,7 @@ void heap_put(struct heap *heap, struct heap_range *range, struct heap_bin *bin,
 		heap_remove(heap, range);
 		range = below;
 	}
-	bin_add(bin, range, bin->by_stamp.prev, stamp);
+	bin_add(heap, bin, range, bin->by_stamp.prev, stamp);
 }
 
 void heap_move(struct heap *heap, struct heap_bin *from, uint64_t stamp, struct heap_bin *to,
@@ -225,22 +256,28 @@ void heap_move(struct heap *heap, struct heap_bin *from, uint64_t stamp, struct 
 		heap_put(heap, range, to, new_stamp);
 }
 
-struct heap_range *heap_fit(const struct heap_bin *bin, size_t size)
+struct heap_range *heap_fit(const struct heap_bin *bin, size_t size, bool apart)
 {
-	return tree_item(tree_ceiling(&bin->by_size, size, 0), struct heap_range, by_size);
+	struct tree_node *node = tree_ceiling(&bin->by_size, size + (apart ? 0 : KEY_MAIN), 0);
+	struct heap_range *range = tree_item(node, struct heap_range, by_size);
+
+	return range && range->apart == apart ? range : NULL;
 }
 
-struct heap_range *heap_smaller(const struct heap_bin *bin, const struct heap_range *range)
+struct heap_range *heap_smaller(const struct heap_bin *bin, const struct heap_range *range,
+				size_t least)
 {
 	struct tree_node *node;
 
 	if (!range)
 		node = tree_floor(&bin->by_size, UINT64_MAX, UINT64_MAX);
 	else if (range->addr)
-		node = tree_floor(&bin->by_size, range->size, range->addr - 1);
+		node = tree_floor(&bin->by_size, range->by_size.major, range->addr - 1);
 	else
-		node = tree_floor(&bin->by_size, range->size - 1, UINT64_MAX);
-	return tree_item(node, struct heap_range, by_size);
+		node = tree_floor(&bin->by_size, range->by_size.major - 1, UINT64_MAX);
+	if (node && node->major >= KEY_MAIN && node->major < KEY_MAIN + least)
+		node = tree_floor(&bin->by_size, KEY_MAIN - 1, UINT64_MAX);
+	return node && node->major >= least ? container_of(node, struct heap_range, by_size) : NULL;
 }
 
 static bool bins_hold(const struct heap_bins *bins, const struct heap_range *range)
@@ -289,7 +326,8 @@ struct heap_range *heap_fit_run(const struct heap *heap, const struct heap_bins 
 			struct heap_range *start = run_start(heap, bins, fullest, range);
 			size_t run = start ? heap_run(heap, bins, start, start->addr, best_run) : 0;
 
-			if (run >= size && run < best_run) {
+			if (run && run >= heap_start(heap, start, size) - start->addr + size &&
+			    run < best_run) {
 				best = start;
 				best_run = run;
 			}

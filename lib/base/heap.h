@@ -34,6 +34,7 @@ struct heap_range {
 	size_t size;
 	void *span; /* the owner's cookie for what this is a part of */
 	struct heap_bin *bin; /* NULL while taken */
+	bool apart; /* searched apart from the others; set it before the range is first freed */
 	union {
 		uint64_t stamp; /* while free: at least that of everything put into it */
 		void *user; /* while taken: the owner's, at first NULL */
@@ -45,6 +46,7 @@ struct heap_range {
 };
 
 struct heap {
+	size_t page; /* a request this large starts at a multiple of it; set it before first use */
 	struct list ranges;
 	struct tree by_addr;
 	struct list spares;
@@ -73,7 +75,8 @@ void heap_init(struct heap *heap);
 void heap_destroy(struct heap *heap);
 void heap_bin_init(struct heap_bin *bin);
 
-/* Makes sure of metadata for @calls calls of heap_add() or heap_take(). 0 or -ENOMEM. */
+/* Makes sure of metadata for @calls calls of heap_add(), heap_take() or heap_split(). 0 or -ENOMEM.
+ */
 int heap_stock(struct heap *heap, size_t calls);
 
 /* Adds new space as a taken range. NULL if out of stock. */
@@ -89,6 +92,9 @@ void heap_remove(struct heap *heap, struct heap_range *range);
 struct heap_range *heap_take(struct heap *heap, struct heap_range *first, uint64_t addr,
 			     size_t size);
 
+/* Keeps @size bytes of a taken range, and returns the rest as another. NULL if out of stock. */
+struct heap_range *heap_split(struct heap *heap, struct heap_range *range, size_t size);
+
 /* Frees a taken range into @bin, or moves a free one there. @range is invalid afterwards. */
 void heap_put(struct heap *heap, struct heap_range *range, struct heap_bin *bin, uint64_t stamp);
 
@@ -103,17 +109,25 @@ struct heap_range *heap_find(const struct heap *heap, uint64_t addr);
 struct heap_range *heap_above(const struct heap *heap, const struct heap_range *range);
 struct heap_range *heap_below(const struct heap *heap, const struct heap_range *range);
 
-/* The smallest range of at least @size bytes, and the lowest such. */
-struct heap_range *heap_fit(const struct heap_bin *bin, size_t size);
+/* Where a request of @size would start in @range. */
+static inline uint64_t heap_start(const struct heap *heap, const struct heap_range *range,
+				  size_t size)
+{
+	return size >= heap->page ? round_up(range->addr, heap->page) : range->addr;
+}
 
-/* The next smaller range of the bin, or its largest if @range is NULL. */
-struct heap_range *heap_smaller(const struct heap_bin *bin, const struct heap_range *range);
+/* The smallest range that has room for @size bytes from there, and the lowest such. */
+struct heap_range *heap_fit(const struct heap_bin *bin, size_t size, bool apart);
+
+/* The bin's ranges of @least bytes or more, largest first and those apart last. Start with NULL. */
+struct heap_range *heap_smaller(const struct heap_bin *bin, const struct heap_range *range,
+				size_t least);
 
 /* How many bytes from @addr, in @first, are free in @bins without a break; stops at @enough. */
 size_t heap_run(const struct heap *heap, const struct heap_bins *bins,
 		const struct heap_range *first, uint64_t addr, size_t enough);
 
-/* The start of @size free bytes that lie across ranges of different @bins. */
+/* The first of some adjoining ranges of different @bins that have such room together. */
 struct heap_range *heap_fit_run(const struct heap *heap, const struct heap_bins *bins, size_t size);
 
 #endif

@@ -9,11 +9,37 @@
 struct span {
 	uintptr_t addr;
 	size_t size;
-	size_t grain; /* the unit that can be mapped a second time; 0 if none can */
-	bool divisible; /* released grain by grain rather than whole */
+	/* A piece, of one grain or more, can be mapped a second time. 0 if nothing can. */
+	size_t grain;
+	const bool *joined; /* by grain: it is in the same piece as the one before. May be NULL. */
+	bool divisible; /* released piece by piece rather than whole */
 	bool from_vmm;
 	unsigned int generation; /* of the settings that it was obtained under */
 };
+
+static inline bool span_is_joined_at(const struct span *span, size_t offset)
+{
+	return span->joined && offset < span->size && span->joined[offset / span->grain];
+}
+
+/* The nearest edge of a piece at or below @addr, which the span has memory at or ends at. */
+static inline uintptr_t piece_floor(const struct span *span, uintptr_t addr)
+{
+	size_t offset = round_down(addr - span->addr, span->grain);
+
+	while (span_is_joined_at(span, offset))
+		offset -= span->grain;
+	return span->addr + offset;
+}
+
+static inline uintptr_t piece_ceiling(const struct span *span, uintptr_t addr)
+{
+	size_t offset = round_up(addr - span->addr, span->grain);
+
+	while (span_is_joined_at(span, offset))
+		offset += span->grain;
+	return span->addr + offset;
+}
 
 struct extent {
 	struct span *span;

@@ -109,6 +109,27 @@ static void range_return(const struct block *block, struct heap_range *range)
 		arena_keep(block->arena, range);
 }
 
+void block_shorten(struct blocks *set, struct block *block, size_t size)
+{
+	struct view *view = block->view;
+
+	/* Work that was queued before the block was allocated may still use its end. */
+	if (block->lane)
+		block->point = timeline_mark(block->lane->timeline);
+	while (block->size > size) {
+		struct heap_range *last =
+			view ? view->parts[view->part_count - 1].range : block->range;
+		size_t excess = block->size - size;
+
+		if (!view || last->size > excess)
+			last = heap_split(&set->views->supply->heap, last, last->size - excess);
+		else
+			view->part_count--;
+		block->size -= last->size;
+		range_return(block, last);
+	}
+}
+
 static void block_return(struct blocks *set, struct block *block)
 {
 	struct view *view = block->view;

@@ -17,7 +17,10 @@ struct block_slab {
 	struct block blocks[];
 };
 
-/* With many live blocks, a free misses the CPU's caches. Huge pages spare it a TLB miss too. */
+/*
+ * Zeroed memory. With many live blocks a free misses the CPU's caches, and huge pages spare
+ * it a TLB miss too. Memory that malloc() has used before would keep its small pages.
+ */
 static void *metadata_alloc(size_t size)
 {
 	size_t align = size >= HUGE_PAGE ? HUGE_PAGE : CACHE_LINE;
@@ -25,8 +28,10 @@ static void *metadata_alloc(size_t size)
 
 	if (!memory)
 		return NULL;
-	if (align == HUGE_PAGE)
+	if (align == HUGE_PAGE) {
 		madvise(memory, round_up(size, align), MADV_HUGEPAGE);
+		madvise(memory, round_up(size, align), MADV_DONTNEED);
+	}
 	return memset(memory, 0, size);
 }
 

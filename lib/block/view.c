@@ -38,25 +38,31 @@ void view_vacate(struct views *set, struct view *view, struct timeline *timeline
 	set->idle_bytes += view->map.size;
 }
 
-struct extent range_grains(const struct heap_range *range)
+struct extent range_pieces(const struct heap_range *range)
 {
 	struct span *span = range->span;
 	struct extent extent = { span, 0, 0 };
-	size_t offset = range->addr - span->addr;
 
 	if (span->grain) {
-		extent.addr = span->addr + round_up(offset, span->grain);
-		extent.size = sub_or_zero(
-			span->addr + round_down(offset + range->size, span->grain), extent.addr);
+		extent.addr = piece_ceiling(span, range->addr);
+		extent.size =
+			sub_or_zero(piece_floor(span, range->addr + range->size), extent.addr);
 	}
 	return extent;
 }
 
+/* Drops the pieces that lie beyond the first @size bytes. */
+static void extent_limit(struct extent *extent, size_t size)
+{
+	if (size < extent->size)
+		extent->size = piece_ceiling(extent->span, extent->addr + size) - extent->addr;
+}
+
 /*
- * Picks grains, from the largest ranges first, until they add up to @size.
+ * Picks pieces, from the largest ranges first, until they add up to @size.
  * Returns their total; @extents may be NULL.
  */
-static size_t grains_pick(const struct heap_bins *bins, size_t size, struct extent *extents,
+static size_t pieces_pick(const struct heap_bins *bins, size_t size, struct extent *extents,
 			  size_t *count)
 {
 	size_t total = 0;
@@ -65,13 +71,12 @@ static size_t grains_pick(const struct heap_bins *bins, size_t size, struct exte
 	for (unsigned int i = 0; i < bins->count; i++) {
 		const struct heap_range *range = NULL;
 
-		while (total < size && (range = heap_smaller(bins->bin[i], range)) &&
-		       range->size >= SOURCE_GRAIN) {
-			struct extent extent = range_grains(range);
+		while (total < size && (range = heap_smaller(bins->bin[i], range, SOURCE_GRAIN))) {
+			struct extent extent = range_pieces(range);
 
 			if (!extent.size)
 				continue;
-			extent.size = MIN(extent.size, round_up(size - total, extent.span->grain));
+			extent_limit(&extent, size - total);
 			total += extent.size;
 			if (extents)
 				extents[*count] = extent;
@@ -85,7 +90,7 @@ size_t view_material(const struct heap_bins *bins, size_t enough)
 {
 	size_t count;
 
-	return grains_pick(bins, enough, NULL, &count);
+	return pieces_pick(bins, enough, NULL, &count);
 }
 
 /* Takes the first @size bytes of the view's pages, which must be free. */
@@ -155,15 +160,14 @@ static struct view *view_plan(const struct heap_bins *bins, size_t size, size_t 
 		return NULL;
 	view->map.extents = view->storage;
 	view->parts = (struct view_part *)&view->storage[count];
-	grains_pick(bins, size, view->map.extents, &count);
+	pieces_pick(bins, size, view->map.extents, &count);
 	qsort(view->map.extents, count, sizeof(struct extent), extent_compare);
 
-	/* With mixed grains, the coarse ones may have made some of the fine ones needless. */
+	/* The last piece that was picked may be so large that some others are needless. */
 	for (view->map.count = 0; view->map.size < size; view->map.count++) {
 		struct extent *extent = &view->map.extents[view->map.count];
 
-		extent->size =
-			MIN(extent->size, round_up(size - view->map.size, extent->span->grain));
+		extent_limit(extent, size - view->map.size);
 		view->map.size += extent->size;
 	}
 	return view;
@@ -192,7 +196,7 @@ int view_create(struct views *set, const struct heap_bins *bins, size_t size, st
 	size_t count;
 	int err;
 
-	if (grains_pick(bins, size, NULL, &count) < size)
+	if (pieces_pick(bins, size, NULL, &count) < size)
 		return -EAGAIN;
 	view = heap_stock(heap, count) ? NULL : view_plan(bins, size, count);
 	if (!view)
@@ -205,6 +209,7 @@ int view_create(struct views *set, const struct heap_bins *bins, size_t size, st
 	}
 	tree_insert(&set->by_addr, &view->by_addr, view->map.addr, 0);
 	set->made++;
+	set->made_bytes += view->map.size;
 	*created = view;
 	return 0;
 }

@@ -39,14 +39,15 @@ struct views {
 	size_t idle_count, idle_bytes;
 	unsigned int unmapping; /* views on their way out */
 	uint64_t made;
+	uint64_t made_bytes; /* since the last trim */
 };
 
 void views_init(struct views *set, struct supply *supply);
 
 struct view *view_find(const struct views *set, uintptr_t addr);
 
-/* The whole grains of a free range. */
-struct extent range_grains(const struct heap_range *range);
+/* The whole pieces of a free range. */
+struct extent range_pieces(const struct heap_range *range);
 
 /* How many bytes of @bins, up to about @enough, a view could use. */
 size_t view_material(const struct heap_bins *bins, size_t enough);

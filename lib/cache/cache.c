@@ -3,6 +3,9 @@
 
 #include <stdlib.h>
 
+/* Up to this many caches stay awake, idle or not. */
+#define AWAKE_MIN 32
+
 THREAD_LOCAL struct cache **thread_caches;
 
 static void slots_drain(struct cache *cache, size_t first, size_t count)
@@ -52,10 +55,68 @@ static void cache_make_room(struct cache *cache, const struct block *block)
 		slots_drain(cache, (size_t)(set - cache->slots) + cache->victim++ % ways, 1);
 }
 
+static void cache_fold(struct cache *cache)
+{
+	struct usage net = {
+		atomic_load_explicit(&cache->net.requested, memory_order_relaxed),
+		atomic_load_explicit(&cache->net.allocated, memory_order_relaxed),
+	};
+
+	cache->set->live.requested += net.requested - cache->folded.requested;
+	cache->set->live.allocated += net.allocated - cache->folded.allocated;
+	cache->folded = net;
+}
+
+static void cache_sleep(struct cache *cache)
+{
+	if (!atomic_exchange(&cache->asleep, true)) {
+		list_del(&cache->awake);
+		cache->set->awake_count--;
+	}
+	cache_drain(cache);
+	cache_fold(cache);
+}
+
+void cache_wake(struct cache *cache)
+{
+	if (!atomic_load_explicit(&cache->asleep, memory_order_relaxed))
+		return;
+	cache->asleep = false;
+	list_add_tail(&cache->set->awake, &cache->awake);
+	cache->set->awake_count++;
+}
+
+void caches_wake(struct caches *set)
+{
+	struct cache *cache;
+
+	list_for_each(cache, &set->all, link)
+		cache_wake(cache);
+}
+
+static void caches_sleep_if_idle(struct caches *set)
+{
+	struct cache *cache, *next;
+
+	if (set->awake_count <= AWAKE_MIN)
+		return;
+	list_for_each_safe(cache, next, &set->awake, awake) {
+		uint64_t calls = cache->allocs + cache->frees;
+
+		if (calls == cache->calls_seen && cache != cache_of(set))
+			cache_sleep(cache);
+		cache->calls_seen = calls;
+	}
+}
+
 void cache_overflow(struct cache *cache, struct block *block)
 {
 	struct blocks *blocks = cache->set->blocks;
 
+	if (cache->asleep) {
+		cache_wake(cache);
+		usage_add(cache->set, 0, 0);
+	}
 	if (blocks->views->supply->source->on_device && block->size > CACHE_SMALL_MAX)
 		cache_begin_epoch(cache);
 	else if (block->epoch == cache->epoch)
@@ -73,27 +134,16 @@ void caches_drain(struct caches *set)
 {
 	struct cache *cache;
 
-	list_for_each(cache, &set->all, link)
+	list_for_each(cache, &set->awake, awake)
 		cache_drain(cache);
-}
-
-static void cache_fold(struct cache *cache)
-{
-	struct usage net = {
-		atomic_load_explicit(&cache->net.requested, memory_order_relaxed),
-		atomic_load_explicit(&cache->net.allocated, memory_order_relaxed),
-	};
-
-	cache->set->live.requested += net.requested - cache->folded.requested;
-	cache->set->live.allocated += net.allocated - cache->folded.allocated;
-	cache->folded = net;
+	caches_sleep_if_idle(set);
 }
 
 void caches_fold(struct caches *set)
 {
 	struct cache *cache;
 
-	list_for_each(cache, &set->all, link)
+	list_for_each(cache, &set->awake, awake)
 		cache_fold(cache);
 }
 
@@ -114,7 +164,7 @@ static void caches_set_records(struct caches *set)
 {
 	struct cache *cache;
 
-	list_for_each(cache, &set->all, link)
+	list_for_each(cache, &set->awake, awake)
 		cache_set_record(cache);
 }
 
@@ -123,8 +173,10 @@ void usage_add(struct caches *set, int64_t requested, int64_t allocated)
 	struct usage *live = &set->live, *peak = &set->peak;
 	struct cache *own = cache_of(set);
 
-	if (own)
+	if (own) {
+		cache_wake(own);
 		cache_fold(own);
+	}
 	live->requested += requested;
 	live->allocated += allocated;
 
@@ -134,6 +186,7 @@ void usage_add(struct caches *set, int64_t requested, int64_t allocated)
 		peak->requested = MAX(peak->requested, live->requested);
 		peak->allocated = MAX(peak->allocated, live->allocated);
 		caches_set_records(set);
+		caches_sleep_if_idle(set);
 	} else if (own) {
 		cache_set_record(own);
 	}
@@ -141,6 +194,7 @@ void usage_add(struct caches *set, int64_t requested, int64_t allocated)
 
 void usage_reset_peaks(struct caches *set)
 {
+	caches_wake(set);
 	caches_fold(set);
 	set->peak = set->live;
 	caches_set_records(set);
@@ -150,8 +204,7 @@ void cache_destroy(struct cache *cache)
 {
 	struct caches *set = cache->set;
 
-	cache_drain(cache);
-	cache_fold(cache);
+	cache_sleep(cache);
 	set->allocs += atomic_load(&cache->allocs);
 	set->frees += atomic_load(&cache->frees);
 	list_del(&cache->link);

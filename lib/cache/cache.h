@@ -5,6 +5,10 @@
  * A slot is a stack of blocks of one size and stream. Only the owner puts blocks
  * in; anybody takes the whole stack out with an exchange. The owner also keeps
  * running totals, which others fold into the pool's figures under its lock.
+ *
+ * Where there are many threads, the caches of idle ones are emptied and put to sleep,
+ * and then cost the others nothing. A call that was under way just then may yet leave
+ * one block in such a cache, so whoever needs all memory or exact figures wakes them all.
  */
 #ifndef PINNED_CACHE_CACHE_H
 #define PINNED_CACHE_CACHE_H
@@ -42,12 +46,14 @@ struct cache {
 	size_t small_bytes; /* too high if somebody else has drained the cache */
 	unsigned int victim;
 	unsigned int epoch; /* see cache_begin_epoch() */
+	atomic_bool asleep; /* the next free takes the slow path, and wakes it */
 	struct cache_slot slots[CACHE_SMALL_SLOTS + CACHE_LARGE_SLOTS];
 
 	struct usage folded;
 	struct caches *set;
 	struct cache **home;
-	struct list link;
+	struct list link, awake;
+	uint64_t calls_seen; /* by the latest look for idle threads */
 };
 
 /* The caches of one pool. */
@@ -60,7 +66,8 @@ struct caches {
 
 	_Alignas(CACHE_LINE) struct monitor *monitor;
 	struct blocks *blocks;
-	struct list all;
+	struct list all, awake;
+	size_t awake_count;
 	struct usage live, peak;
 	uint64_t allocs, frees; /* those that no cache counts */
 };
@@ -172,12 +179,17 @@ static inline size_t caches_live(const struct caches *set)
 void cache_overflow(struct cache *cache, struct block *block);
 
 void cache_drain_large(struct cache *cache);
+
+void cache_wake(struct cache *cache);
+void caches_wake(struct caches *set);
+
+/* This and caches_fold() pass over the caches that are asleep. */
 void caches_drain(struct caches *set);
 
 /* Drains and frees a cache, and keeps its totals. */
 void cache_destroy(struct cache *cache);
 
-/* Brings set->live up to date with every cache. */
+/* Brings set->live up to date. */
 void caches_fold(struct caches *set);
 
 /* Adds to set->live, and raises the peaks if that is a new high. */

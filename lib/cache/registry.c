@@ -50,11 +50,13 @@ struct cache *cache_attach(struct caches *set)
 		return NULL;
 	memset(cache, 0, sizeof(*cache));
 	cache->set = set;
+	cache->asleep = true;
 	cache->home = &thread_caches[set->index];
 	*cache->home = cache;
 
 	monitor_lock(set->monitor);
 	list_add_tail(&set->all, &cache->link);
+	cache_wake(cache);
 	monitor_unlock(set->monitor);
 	return cache;
 }
@@ -93,6 +95,7 @@ int caches_register(struct caches *set, struct monitor *monitor, struct blocks *
 
 	*set = (struct caches){ .monitor = monitor, .blocks = blocks };
 	list_init(&set->all);
+	list_init(&set->awake);
 	pthread_once(&registry_once, registry_setup);
 	registry_enter();
 	while (index < POOLS_MAX && registry[index])

@@ -19,7 +19,7 @@ struct device {
 	struct source source;
 	int ordinal;
 	CUcontext ctx;
-	size_t piece;
+	size_t grain;
 	struct vmm *vmm; /* NULL if the device has no virtual memory management */
 	atomic_bool plain; /* every span is one cuMemAlloc */
 	atomic_bool used;
@@ -52,7 +52,7 @@ static int device_configure(struct source *source, const struct settings *settin
 		return error_set(EBUSY, "device_backend cannot change once the pool has been used");
 	device->plain = plain;
 	*increments = (struct increments){
-		.unit = device->piece,
+		.unit = device->grain,
 		.reserve_step = plain ? SIZE_MAX / 2 : RESERVE_STEP,
 		.reserve_threads = 1,
 	};
@@ -137,13 +137,14 @@ static int device_grow(struct source *source, struct growth *growth)
 
 	growth->obtained = (struct obtained){
 		.backend = device->plain ? PINNED_BACKEND_DEVICE_MALLOC : PINNED_BACKEND_DEVICE_VMM,
-		.page_size = device->piece,
+		.page_size = device->grain,
 		.node = -1,
 		.registered = true,
 		.locked = true,
 	};
 	if (!device->plain)
-		return vmm_grow(device->vmm, growth->size, &growth->extent);
+		return vmm_grow(device->vmm, growth->size, growth->piece, growth->apart,
+				&growth->extent);
 	return malloc_grow(device, growth);
 }
 
@@ -271,10 +272,9 @@ static int device_open_vmm(struct device *device)
 	if (err)
 		return err;
 
-	/* The smallest pieces map slowest, but let nearly every free byte be remapped. */
-	device->piece = MAX(granularity, SOURCE_GRAIN);
-	config.piece = device->piece;
-	config.reservation = round_up(total * ADDRESSES_PER_BYTE, device->piece);
+	device->grain = MAX(granularity, SOURCE_GRAIN);
+	config.grain = device->grain;
+	config.reservation = round_up(total * ADDRESSES_PER_BYTE, device->grain);
 	return vmm_create(&config, &device->vmm);
 }
 
@@ -293,7 +293,7 @@ int device_create(int ordinal, const struct settings *settings, struct source **
 	device->source.ops = &device_ops;
 	device->source.on_device = true;
 	device->ordinal = ordinal;
-	device->piece = SOURCE_GRAIN;
+	device->grain = SOURCE_GRAIN;
 
 	err = cuda_context_get(ordinal, &device->ctx);
 	has_vmm = !err && cuda.has_vmm &&

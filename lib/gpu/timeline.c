@@ -339,7 +339,11 @@ static void timeline_free(struct timeline *timeline)
 
 void timeline_destroy(struct timeline *timeline)
 {
-	timeline->set->count--;
+	struct timelines *set = timeline->set;
+
+	if (set->cursor == timeline)
+		set->cursor = list_next(&set->streams, timeline, link);
+	set->count--;
 	timeline_free(timeline);
 }
 

@@ -23,6 +23,7 @@ struct timelines {
 	struct tree by_key;
 	struct list streams, contexts, spare_fences;
 	size_t count; /* of @streams */
+	struct timeline *cursor; /* one of them, or NULL */
 	bool strict; /* idle memory leaves its stream only behind a fence of the whole context */
 };
 
@@ -95,6 +96,14 @@ static inline bool timeline_has_graph(const struct timeline *timeline,
 				      const struct capture *capture)
 {
 	return timeline->graph_count && timeline->graphs[timeline->graph_count - 1] == capture;
+}
+
+/* The next stream's, going round. */
+static inline struct timeline *timeline_after(struct timeline *timeline)
+{
+	struct list *streams = &timeline->set->streams;
+
+	return list_next(streams, timeline, link) ?: list_first(streams, struct timeline, link);
 }
 
 static inline struct timeline *timeline_hold(struct timeline *timeline)

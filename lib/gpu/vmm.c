@@ -11,7 +11,7 @@ struct reservation {
 	struct span span;
 	struct vmm *vmm;
 	struct list link;
-	CUmemGenericAllocationHandle pieces[];
+	CUmemGenericAllocationHandle handles[]; /* by a piece's first grain; then span.joined */
 };
 
 struct access {
@@ -74,12 +74,24 @@ struct vmm *vmm_of(const struct span *span)
 	return container_of(span, struct reservation, span)->vmm;
 }
 
-static CUmemGenericAllocationHandle *extent_pieces(const struct vmm *vmm,
-						   const struct extent *extent)
+static CUmemGenericAllocationHandle *piece_handle(struct span *span, uintptr_t addr)
 {
-	struct reservation *reservation = container_of(extent->span, struct reservation, span);
+	struct reservation *reservation = container_of(span, struct reservation, span);
 
-	return &reservation->pieces[(extent->addr - extent->span->addr) / vmm->config.piece];
+	return &reservation->handles[(addr - span->addr) / reservation->vmm->config.grain];
+}
+
+static size_t piece_size(const struct span *span, uintptr_t addr)
+{
+	return span->grain ? piece_ceiling(span, addr + 1) - addr : span->size;
+}
+
+/* A piece's first grain is never written, as the owner of its neighbour may be reading that. */
+static void piece_join(struct span *span, uintptr_t addr, size_t size, bool joined)
+{
+	if (span->grain)
+		memset((bool *)span->joined + (addr - span->addr) / span->grain + 1, joined,
+		       size / span->grain - 1);
 }
 
 static int access_apply(struct vmm *vmm, uintptr_t addr, size_t size)
@@ -120,7 +132,7 @@ int vmm_grant(struct vmm *vmm, int device, const struct extent *extents, size_t 
 static int reservation_add(struct vmm *vmm, size_t least)
 {
 	const struct vmm_config *config = &vmm->config;
-	size_t size = MAX(least, config->reservation);
+	size_t size = MAX(least, config->reservation), grains;
 	struct reservation *reservation;
 	CUdeviceptr addr;
 	int err;
@@ -133,15 +145,17 @@ static int reservation_add(struct vmm *vmm, size_t least)
 	if (err)
 		return err;
 
+	grains = size / config->grain;
 	reservation = calloc(1, sizeof(*reservation) +
-					size / config->piece * sizeof(reservation->pieces[0]));
+					grains * (sizeof(reservation->handles[0]) + sizeof(bool)));
 	pthread_mutex_lock(&vmm->lock);
 	err = reservation ? heap_stock(&vmm->addresses, 1) : error_no_memory();
 	if (!err) {
 		reservation->span = (struct span){
 			.addr = addr,
 			.size = size,
-			.grain = config->divisible ? config->piece : 0,
+			.grain = config->divisible ? config->grain : 0,
+			.joined = (bool *)&reservation->handles[grains],
 			.divisible = config->divisible,
 			.from_vmm = true,
 			.generation = config->generation,
@@ -166,24 +180,25 @@ uintptr_t vmm_next_address(struct vmm *vmm)
 	uintptr_t addr;
 
 	pthread_mutex_lock(&vmm->lock);
-	gap = heap_smaller(&vmm->unmapped, NULL);
+	gap = heap_smaller(&vmm->unmapped, NULL, 0);
 	addr = gap ? gap->addr : 0;
 	pthread_mutex_unlock(&vmm->lock);
 	return addr;
 }
 
 /* -EAGAIN if no gap is wide enough. */
-static int addresses_claim(struct vmm *vmm, size_t size, struct extent *extent)
+static int addresses_claim(struct vmm *vmm, size_t size, bool from_top, struct extent *extent)
 {
 	struct heap_range *gap;
 	int err;
 
 	pthread_mutex_lock(&vmm->lock);
-	gap = heap_smaller(&vmm->unmapped, NULL);
-	err = gap && gap->size >= size ? heap_stock(&vmm->addresses, 1) : -EAGAIN;
+	gap = heap_smaller(&vmm->unmapped, NULL, size);
+	err = gap ? heap_stock(&vmm->addresses, 1) : -EAGAIN;
 	if (!err) {
-		*extent = (struct extent){ gap->span, gap->addr, size };
-		heap_put(&vmm->addresses, heap_take(&vmm->addresses, gap, gap->addr, size),
+		*extent = (struct extent){ gap->span, gap->addr + (from_top ? gap->size - size : 0),
+					   size };
+		heap_put(&vmm->addresses, heap_take(&vmm->addresses, gap, extent->addr, size),
 			 &vmm->mapped, 0);
 	}
 	pthread_mutex_unlock(&vmm->lock);
@@ -205,16 +220,18 @@ static void addresses_return(struct vmm *vmm, const struct extent *extent)
 
 static int pieces_map(struct vmm *vmm, uintptr_t addr, const struct extent *extents, size_t count)
 {
-	size_t piece = vmm->config.piece, done = 0;
 	uint64_t start = clock_ns();
+	size_t done = 0;
 	int err = 0;
 
-	for (size_t i = 0; i < count && !err; i++) {
-		const CUmemGenericAllocationHandle *pieces = extent_pieces(vmm, &extents[i]);
-
-		for (size_t j = 0; j < extents[i].size / piece && !err; j++) {
-			err = DRIVER(vmm, mem_map(addr + done, piece, 0, pieces[j], 0), "cuMemMap");
-			done += err ? 0 : piece;
+	for (const struct extent *extent = extents; extent < extents + count; extent++) {
+		for (size_t at = 0, size; at < extent->size && !err; at += size) {
+			size = piece_size(extent->span, extent->addr + at);
+			err = DRIVER(vmm,
+				     mem_map(addr + done, size, 0,
+					     *piece_handle(extent->span, extent->addr + at), 0),
+				     "cuMemMap");
+			done += err ? 0 : size;
 		}
 	}
 	if (!err)
@@ -225,51 +242,58 @@ static int pieces_map(struct vmm *vmm, uintptr_t addr, const struct extent *exte
 	return err;
 }
 
-static void pieces_release(struct vmm *vmm, const struct extent *extent, size_t count)
+/* Releases the pieces in the first @made bytes, and gives up all the addresses. */
+static void extent_empty(struct vmm *vmm, const struct extent *extent, size_t made)
 {
-	const CUmemGenericAllocationHandle *pieces = extent_pieces(vmm, extent);
-
-	for (size_t i = 0; i < count; i++)
-		METERED(vmm->config.meter, cuda.mem_release(pieces[i]));
+	for (uintptr_t addr = extent->addr, size; addr < extent->addr + made; addr += size) {
+		size = piece_size(extent->span, addr);
+		METERED(vmm->config.meter, cuda.mem_release(*piece_handle(extent->span, addr)));
+		piece_join(extent->span, addr, size, false);
+	}
+	addresses_return(vmm, extent);
 }
 
-static int extent_fill(struct vmm *vmm, const struct extent *extent)
+static int extent_fill(struct vmm *vmm, const struct extent *extent, size_t piece)
 {
-	CUmemGenericAllocationHandle *pieces = extent_pieces(vmm, extent);
 	const struct vmm_config *config = &vmm->config;
 	uint64_t start = clock_ns();
 	size_t made = 0;
 	int err = 0;
 
-	while (made < extent->size / config->piece && !err) {
-		err = DRIVER(vmm, mem_create(&pieces[made], config->piece, &config->prop, 0),
+	while (made < extent->size) {
+		size_t size = MIN(piece, extent->size - made);
+
+		err = DRIVER(vmm,
+			     mem_create(piece_handle(extent->span, extent->addr + made), size,
+					&config->prop, 0),
 			     "cuMemCreate");
-		made += !err;
+		if (err)
+			break;
+		piece_join(extent->span, extent->addr + made, size, true);
+		made += size;
 	}
 	config->meter->fault_ns += clock_ns() - start;
 	if (!err)
 		err = pieces_map(vmm, extent->addr, extent, 1);
-	if (err) {
-		pieces_release(vmm, extent, made);
-		addresses_return(vmm, extent);
-	}
+	if (err)
+		extent_empty(vmm, extent, made);
 	return err;
 }
 
-int vmm_grow(struct vmm *vmm, size_t size, struct extent *extent)
+int vmm_grow(struct vmm *vmm, size_t size, size_t piece, bool apart, struct extent *extent)
 {
 	struct cuda_scope scope;
 	int err = cuda_enter(&scope, vmm->config.ctx);
 
 	if (err)
 		return err;
-	while ((err = addresses_claim(vmm, size, extent)) == -EAGAIN) {
+	while ((err = addresses_claim(vmm, size, apart, extent)) == -EAGAIN) {
 		err = reservation_add(vmm, size);
 		if (err)
 			break;
 	}
 	if (!err)
-		err = extent_fill(vmm, extent);
+		err = extent_fill(vmm, extent, piece);
 	cuda_leave(&scope);
 	return err;
 }
@@ -282,10 +306,8 @@ int vmm_release(struct vmm *vmm, const struct extent *extent)
 	if (err)
 		return err;
 	err = DRIVER(vmm, mem_unmap(extent->addr, extent->size), "cuMemUnmap");
-	if (!err) {
-		pieces_release(vmm, extent, extent->size / vmm->config.piece);
-		addresses_return(vmm, extent);
-	}
+	if (!err)
+		extent_empty(vmm, extent, extent->size);
 	cuda_leave(&scope);
 	return err;
 }

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * Memory from CUDA's virtual memory calls, on a device or on the host: physical
- * pieces of one size, mapped side by side in reserved address ranges. The driver
+ * pieces, mapped side by side in reserved address ranges. The driver
  * maps only whole pieces. No call waits for kernels, so the caller must.
  */
 #ifndef PINNED_GPU_VMM_H
@@ -16,7 +16,7 @@ struct vmm;
 struct vmm_config {
 	CUcontext ctx;
 	CUmemAllocationProp prop;
-	size_t piece; /* a multiple of the driver's granularity; a power of two if divisible */
+	size_t grain; /* a multiple of the driver's granularity; a power of two if divisible */
 	size_t reservation; /* addresses to reserve at a time */
 	bool divisible; /* pieces can be released and mapped again one by one */
 	unsigned int generation;
@@ -37,7 +37,11 @@ int vmm_grant(struct vmm *vmm, int device, const struct extent *extents, size_t 
 /* Where the next growth is likely to begin. */
 uintptr_t vmm_next_address(struct vmm *vmm);
 
-int vmm_grow(struct vmm *vmm, size_t size, struct extent *extent);
+/*
+ * @size and @piece are multiples of the grain; the last piece may be smaller. Memory
+ * that is to lie @apart comes from the far end of the addresses.
+ */
+int vmm_grow(struct vmm *vmm, size_t size, size_t piece, bool apart, struct extent *extent);
 int vmm_release(struct vmm *vmm, const struct extent *extent);
 
 int vmm_map(struct vmm *vmm, struct remapping *remapping);

@@ -56,7 +56,7 @@ static int memory_get(struct host *host, const struct growth *growth, int node, 
 		.ctx = host->ctx,
 		.prop = { .type = CU_MEM_ALLOCATION_TYPE_PINNED,
 			  .location = { CU_MEM_LOCATION_TYPE_HOST_NUMA, node } },
-		.piece = lone ? growth->size : SOURCE_GRAIN,
+		.grain = lone ? growth->size : SOURCE_GRAIN,
 		.reservation = lone ? growth->size : RESERVATION,
 		.divisible = !lone,
 		.generation = growth->config.generation,
@@ -121,7 +121,9 @@ int driver_grow(struct host *host, struct growth *growth, bool lone)
 	err = memory_get(host, growth, node, lone, &vmm);
 	if (err)
 		return err;
-	err = memory_grant(host, vmm) ?: vmm_grow(vmm, growth->size, &growth->extent);
+	err = memory_grant(host, vmm) ?:
+		      vmm_grow(vmm, growth->size, lone ? growth->size : growth->piece, false,
+			       &growth->extent);
 	if (err)
 		memory_drop_if_lone(host, vmm);
 

@@ -86,6 +86,7 @@ static int host_grow(struct source *source, struct growth *growth)
 {
 	const struct settings *settings = &growth->config.settings;
 	struct host *host = host_of(source);
+	size_t grains = growth->size / SOURCE_GRAIN;
 	struct region *region;
 	bool refused;
 	int err;
@@ -93,11 +94,16 @@ static int host_grow(struct source *source, struct growth *growth)
 	if (settings->backend == PINNED_BACKEND_DRIVER)
 		return driver_grow(host, growth, false);
 
-	region = malloc(sizeof(*region));
+	region = malloc(sizeof(*region) + grains * sizeof(region->resident_at[0]));
 	if (!region)
 		return error_no_memory();
 	err = backend_grow(host, growth, NULL, region, &refused);
 	if (!err) {
+		/* The other stores' pages are not in RSS. */
+		if (region->store->kind == STORE_SHMEM)
+			region->resident_at = (_Atomic uintptr_t *)(region + 1);
+		for (size_t i = 0; region->resident_at && i < grains; i++)
+			atomic_init(&region->resident_at[i], region->span.addr + i * SOURCE_GRAIN);
 		growth->extent = (struct extent){ &region->span, region->span.addr, growth->size };
 		return 0;
 	}
@@ -167,6 +173,7 @@ static void host_destroy(struct source *source)
 	if (host->ctx)
 		cuda_context_put(host->device);
 	pthread_mutex_destroy(&host->lock);
+	pthread_mutex_destroy(&host->resident_lock);
 	free(host);
 }
 
@@ -179,6 +186,7 @@ static const struct source_ops host_ops = {
 	.release = host_release,
 	.map = host_map,
 	.unmap = host_unmap,
+	.use = resident_use,
 	.describe = host_describe,
 	.destroy = host_destroy,
 };
@@ -196,6 +204,7 @@ int host_create(struct source **source)
 	workers_init(&host->workers);
 	cgroups_find(&host->cgroups);
 	pthread_mutex_init(&host->lock, NULL);
+	pthread_mutex_init(&host->resident_lock, NULL);
 	host->device_hint = -1;
 	host->device = -1;
 	host->auto_node = -1;

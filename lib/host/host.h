@@ -13,6 +13,9 @@ struct host {
 	struct cgroups cgroups;
 	_Atomic size_t huge_bytes;
 
+	/* Keeps a view from being unmapped while another thread drops its page tables. */
+	pthread_mutex_t resident_lock;
+
 	pthread_mutex_t lock; /* for what follows */
 	int cuda_mode, device_setting;
 	int device_hint; /* of a caller whose reserve will start CUDA on another thread */
@@ -38,6 +41,7 @@ struct region {
 	struct heap_range *claim;
 	size_t huge_bytes;
 	bool registered;
+	_Atomic uintptr_t *resident_at; /* by grain: see resident.c. May be NULL. */
 };
 
 static inline struct host *host_of(struct source *source)
@@ -111,6 +115,17 @@ void region_empty(struct region *region);
 
 int regions_map(struct host *host, struct remapping *remapping);
 int regions_unmap(struct host *host, const struct remapping *remapping);
+
+/* resident.c */
+
+/* The whole grains of @extent are going to be used at @to. False if they were already. */
+bool resident_move(struct host *host, const struct extent *extent, uintptr_t to);
+
+/* Call before a view is unmapped: its addresses may then become anything. */
+void resident_forget(struct host *host, const struct remapping *remapping);
+
+/* The source's use() operation. */
+void resident_use(struct source *source, const struct remapping *mapping, size_t size);
 
 /* driver.c: the backend whose memory the driver makes */
 

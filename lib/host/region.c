@@ -171,6 +171,12 @@ int region_unpin(struct host *host, struct region *region)
 	return err;
 }
 
+static void remapping_remove(struct host *host, const struct remapping *remapping)
+{
+	resident_forget(host, remapping);
+	munmap((void *)remapping->addr, remapping->size);
+}
+
 int regions_map(struct host *host, struct remapping *remapping)
 {
 	const struct extent *extents = remapping->extents;
@@ -181,18 +187,19 @@ int regions_map(struct host *host, struct remapping *remapping)
 	err = mapping_reserve(size, extents[0].span->grain, &fault.addr);
 	if (err)
 		return err;
+	remapping->addr = (uintptr_t)fault.addr;
 	for (size_t i = 0; i < remapping->count && !err; done += extents[i++].size) {
 		const struct region *region = container_of(extents[i].span, struct region, span);
 
 		err = mapping_place(fault.addr + done, extents[i].size, region->store,
 				    region->claim->addr + (extents[i].addr - region->span.addr));
+		resident_move(host, &extents[i], remapping->addr + done);
 	}
 	err = err ?: fault_run(host, &fault);
 	if (!err && host->ctx)
 		err = mapping_register(host->ctx, fault.addr, size, true, &host->source.meter);
 	if (err)
-		munmap(fault.addr, size);
-	remapping->addr = (uintptr_t)fault.addr;
+		remapping_remove(host, remapping);
 	return err;
 }
 
@@ -202,6 +209,6 @@ int regions_unmap(struct host *host, const struct remapping *remapping)
 	int err = host->ctx ? mapping_unregister(host->ctx, addr, &host->source.meter) : 0;
 
 	if (!err)
-		munmap(addr, remapping->size);
+		remapping_remove(host, remapping);
 	return err;
 }

@@ -177,7 +177,7 @@ int store_claim(struct store *store, size_t size, int node, struct heap_range **
 	pthread_mutex_lock(&store->lock);
 	err = store_open(store);
 	if (!err) {
-		gap = heap_fit(&store->unused, size);
+		gap = heap_fit(&store->unused, size, false);
 		err = gap ? store_extend(store, gap->addr + size) :
 			    error_set(ENOMEM, "a pool cannot hold more than %s",
 				      SIZE_TEXT(PINNED_LEASE_MAX));

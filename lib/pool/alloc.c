@@ -55,7 +55,7 @@ static void *request_finish(struct request *request)
 	const struct span *span =
 		block->view ? block->view->map.extents[0].span : block->range->span;
 	bool tracked = block->arena->id || block->use_count || stream->capture ||
-		       stream->handle == CU_STREAM_PER_THREAD;
+		       stream->handle == CU_STREAM_PER_THREAD || block->size > request->exact;
 
 	if (block->view)
 		block->view->user = block;
@@ -75,6 +75,31 @@ static void *request_finish(struct request *request)
 	return (void *)addr;
 }
 
+/* Tells the source through which mapping the block's pages will be used. Unlocks. */
+static void request_announce(const struct request *request)
+{
+	struct pinned_pool *pool = request->pool;
+	const struct block *block = request->block;
+	struct remapping mapping;
+	struct extent extent;
+	size_t size = block->size;
+
+	if (!pool->source->ops->use || !pool->views.made)
+		return;
+	if (block->view) {
+		mapping = block->view->map;
+	} else {
+		extent.span = block->range->span;
+		extent.addr = round_down(block->range->addr, SOURCE_GRAIN);
+		size += block->range->addr - extent.addr;
+		extent.size = round_up(size, SOURCE_GRAIN);
+		mapping = (struct remapping){ extent.addr, extent.size, &extent, 1 };
+	}
+	monitor_unlock(&pool->monitor);
+	pool->source->ops->use(pool->source, &mapping, size);
+	monitor_lock(&pool->monitor);
+}
+
 int pool_alloc(struct pinned_pool *pool, struct cache *cache, struct arena *arena, size_t size,
 	       const struct stream *stream, void **ptr)
 {
@@ -86,13 +111,15 @@ int pool_alloc(struct pinned_pool *pool, struct cache *cache, struct arena *aren
 	if (!block)
 		return -ENOMEM;
 	block->requested = size;
-	block->size = round_up(size, pool->alignment);
+	request.exact = pool_round(pool, size);
+	request_shape(&request, false);
 	err = request_prepare(&request) ?: request_serve(&request, cache);
 	if (err) {
 		block_destroy(&pool->blocks, block);
 	} else {
 		block->epoch = cache ? cache->epoch : 0;
 		*ptr = request_finish(&request);
+		request_announce(&request);
 		stream_tend(pool, request.timeline, request.general_lane, stream->handle);
 	}
 	lane_put(request.lane);

@@ -68,6 +68,8 @@ int pool_free(struct pinned_pool *pool, uintptr_t addr, const struct stream *str
 		struct lane *lane = lane_hold(block->lane);
 
 		*requested = block->requested;
+		if (lane && block->size > LANE_UNFENCED_MAX && pool->fences_owed)
+			pool->fences_owed--;
 		block_set_state(block, BLOCK_IDLE);
 		block->arena->allocated -= block->arena->id ? block->size : 0;
 		pool->caches.frees++;
@@ -79,4 +81,28 @@ int pool_free(struct pinned_pool *pool, uintptr_t addr, const struct stream *str
 	}
 	timeline_put(timeline);
 	return err;
+}
+
+static void block_cut_slack(struct block *block, void *arg)
+{
+	struct pinned_pool *pool = arg;
+	size_t size;
+
+	if (block_state(block) != BLOCK_TRACKED)
+		return;
+	size = pool_round(pool, block->requested);
+	if (size >= block->size || heap_stock(&pool->supply.heap, 1))
+		return;
+	block->arena->allocated -= block->arena->id ? block->size - size : 0;
+	pool->caches.live.allocated -= (int64_t)(block->size - size);
+	block_shorten(&pool->blocks, block, size);
+}
+
+bool pool_cut_slack(struct pinned_pool *pool)
+{
+	int64_t before = pool->caches.live.allocated;
+
+	slack_forget(&pool->slack);
+	blocks_visit(&pool->blocks, block_cut_slack, pool);
+	return pool->caches.live.allocated < before;
 }

@@ -14,7 +14,7 @@ struct rescue {
 	struct availability memory;
 	uint64_t deadline;
 	unsigned int callbacks;
-	bool asked_clients, released, waited, merged;
+	bool cut_slack, asked_clients, released, waited, merged;
 	char cause[ERROR_MAX];
 };
 
@@ -97,9 +97,17 @@ static bool rescue_release(struct rescue *rescue)
 	if (rescue->released)
 		return false;
 	rescue->released = true;
-	streams_collect(pool, NULL);
+	streams_collect(pool, &every_stream);
 	pool_release(pool, sub_or_zero(before, round_up(size, pool->supply.increments.unit)));
 	return pool->supply.reserved < before;
+}
+
+static bool rescue_slack(struct rescue *rescue)
+{
+	if (rescue->cut_slack)
+		return false;
+	rescue->cut_slack = true;
+	return pool_cut_slack(rescue->request->pool);
 }
 
 static bool rescue_clients(struct rescue *rescue)
@@ -148,20 +156,21 @@ static bool rescue_wait_for(struct rescue *rescue, const struct heap_bins *own)
 	struct timeline *timeline = request->timeline;
 	struct pinned_pool *pool = request->pool;
 	size_t before = pool_withheld(pool, own);
+	const struct sweep sweep = { .own = own };
 	bool expected, cleared = false;
 
 	lanes_freeze(pool, own, true);
 	if (timeline && stream_withholds(pool, timeline, own) &&
 	    timeline_lacks_fence(timeline, timeline->marked))
 		stream_fence(pool, timeline, request->stream->handle);
-	streams_fence(pool, request->stream->capture ? FENCE_HARMLESS : FENCE_BLOCKING, own);
+	streams_fence(pool, request->stream->capture ? FENCE_HARMLESS : FENCE_BLOCKING, &sweep);
 
-	expected = streams_expected(pool, own);
+	expected = streams_expected(pool, &sweep);
 	for (uint64_t step = WAIT_STEP_MIN_NS; expected && !cleared;
 	     step = MIN(2 * step, WAIT_STEP_MAX_NS)) {
 		monitor_sleep(&pool->monitor, step);
-		streams_collect(pool, own);
-		cleared = pool_withheld(pool, own) < before || !streams_expected(pool, own);
+		streams_collect(pool, &sweep);
+		cleared = pool_withheld(pool, own) < before || !streams_expected(pool, &sweep);
 		expected = clock_ns() < rescue->deadline;
 	}
 	cleared |= pool_withheld(pool, own) < before;
@@ -223,6 +232,8 @@ static bool rescue_step(struct rescue *rescue)
 {
 	struct pinned_pool *pool = rescue->request->pool;
 
+	if (rescue_slack(rescue))
+		return true;
 	if (rescue_has_hope(rescue)) {
 		/* Another thread's growth or release may be what the request is short of. */
 		if ((pool->supply.growing || pool->releasing) && clock_ns() < rescue->deadline) {
@@ -258,8 +269,12 @@ int request_rescue(struct request *request)
 		.deadline = clock_ns() +
 			    (uint64_t)request->pool->supply.config.settings.max_wait_ms * NS_PER_MS,
 	};
-	int err = -ENOMEM;
+	int err;
 
+	request->pool->was_short = true;
+	request->urgent = true;
+	request_shape(request, false);
+	err = request_try(request);
 	while (err == -ENOMEM) {
 		snprintf(rescue.cause, sizeof(rescue.cause), "%s", pinned_last_error());
 		if (rescue_borrow(request))

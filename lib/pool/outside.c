@@ -10,8 +10,10 @@ int outside_count(struct pinned_pool *pool, size_t size)
 
 	monitor_lock(&pool->monitor);
 	if (size > supply_room(supply) && size <= supply_cap(supply)) {
+		pool_cut_slack(pool);
+		caches_wake(&pool->caches);
 		caches_drain(&pool->caches);
-		streams_collect(pool, NULL);
+		streams_collect(pool, &every_stream);
 		arenas_take_back(&pool->arenas);
 		pool_release(pool, supply_cap(supply) - size);
 	}

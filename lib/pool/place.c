@@ -2,6 +2,9 @@
 /* Where a block comes from: idle memory, new memory, or a view of scattered idle pages. */
 #include "pool/request.h"
 
+/* Device blocks up to this size lie apart from the others, once the pool has large pieces. */
+#define SMALL_BLOCK (128 * KIB)
+#define APART_FROM (256 * MIB)
 /* From this size a block costs no more than itself, rounded to a grain. */
 #define LARGE_BLOCK (64 * MIB)
 /* A smaller one may bring this much with it, where growth cannot extend what is there. */
@@ -16,25 +19,37 @@
 #define STRANDED_MAX (64 * MIB)
 /* A fence on an idle stream passes within this, and any growth takes longer. */
 #define FENCE_LINGER_NS (20 * NS_PER_US)
+/* A miss asks this many streams, and one more for each MiB that it would have to grow by. */
+#define SWEEP_MIN 16
+
+/* Among large blocks, one that lives long would keep a large piece from being remapped. */
+static bool request_is_small(const struct request *request)
+{
+	return request->pool->on_device && request->exact <= SMALL_BLOCK;
+}
 
 static bool request_place(struct request *request, struct heap_range *range)
 {
 	struct block *block = request->block;
 	struct heap *heap = &request->pool->supply.heap;
+	uintptr_t addr;
 
 	if (!range || heap_stock(heap, 1))
 		return false;
-	block->range = heap_take(heap, range, range->addr, block->size);
+	addr = heap_start(heap, range, block->size);
+	while (addr >= range->addr + range->size)
+		range = heap_above(heap, range);
+	block->range = heap_take(heap, range, addr, block->size);
 	return true;
 }
 
 /* A private pool looks to its own two bins first. */
-bool request_fit(struct request *request, const struct heap_bins *bins)
+static bool request_fit_among(struct request *request, const struct heap_bins *bins, bool apart)
 {
 	struct heap_range *best = NULL;
 
 	for (unsigned int i = 0; i < bins->count; i++) {
-		struct heap_range *range = heap_fit(bins->bin[i], request->block->size);
+		struct heap_range *range = heap_fit(bins->bin[i], request->block->size, apart);
 
 		if (range && (!best || range->size < best->size))
 			best = range;
@@ -42,6 +57,14 @@ bool request_fit(struct request *request, const struct heap_bins *bins)
 			break;
 	}
 	return request_place(request, best);
+}
+
+bool request_fit(struct request *request, const struct heap_bins *bins)
+{
+	bool small = request_is_small(request);
+
+	return request_fit_among(request, bins, small) ||
+	       (!request->apart && request_fit_among(request, bins, !small));
 }
 
 /* Across ranges of several bins. The search skips the fullest bin's, so it is bounded. */
@@ -62,7 +85,11 @@ bool request_reuse(struct request *request, const struct heap_bins *bins)
 {
 	struct block *block = request->block;
 
-	return request_fit(request, bins) || request_fit_run(request, bins) ||
+	if (request_fit(request, bins))
+		return true;
+	if (request->apart)
+		return false;
+	return request_fit_run(request, bins) ||
 	       (block->view = view_reuse(&request->pool->views, bins, block->size));
 }
 
@@ -71,7 +98,7 @@ bool request_reuse(struct request *request, const struct heap_bins *bins)
  * A context fence invalidates any capture that we have not been told of, so it
  * is not taken for a small gain.
  */
-static bool request_wants_context_fence(const struct request *request)
+static bool request_wants_context_fence(const struct request *request, const struct sweep *sweep)
 {
 	struct pinned_pool *pool = request->pool;
 	size_t size = request->block->size, idle = 0;
@@ -81,7 +108,7 @@ static bool request_wants_context_fence(const struct request *request)
 
 	if (request->stream->capture)
 		return false;
-	streams_for_each(timeline, pool) {
+	sweep_for_each(timeline, pool, sweep) {
 		if (timeline->stream_id == STREAM_ID_LEGACY)
 			continue;
 		awaited |= timeline_lacks_fence(timeline, timeline->awaited);
@@ -97,14 +124,30 @@ static bool request_wants_context_fence(const struct request *request)
 	       (idle >= MIN(STRANDED_MAX, pool->supply.reserved / 2) && idle >= size / 2 && idle);
 }
 
+/* If streams take turns to miss, each may be waiting for memory that another has freed. */
+static void request_note_miss(const struct request *request)
+{
+	struct pinned_pool *pool = request->pool;
+	uint64_t name = request->stream->id ?: STREAM_ID_LEGACY;
+
+	if (pool->last_miss && pool->last_miss != name && !pool->timelines.strict)
+		pool->fences_owed = FENCES_OWED_WHEN_SHARED;
+	pool->last_miss = name;
+}
+
 static bool request_reclaim(struct request *request)
 {
 	struct pinned_pool *pool = request->pool;
 	const struct heap_bins *bins = &request->bins;
+	const struct sweep sweep = { bins, request->urgent ? 0 : SWEEP_MIN + request->exact / MIB };
 	bool fenced = false;
 
+	request_note_miss(request);
+	sweep_turn(pool, &sweep);
+	if (request->urgent)
+		caches_wake(&pool->caches);
 	/* In this order, or drained blocks would coalesce with finished memory and hold it back. */
-	streams_collect(pool, bins);
+	streams_collect(pool, &sweep);
 	caches_drain(&pool->caches);
 	if (request_reuse(request, bins))
 		return true;
@@ -114,10 +157,11 @@ static bool request_reclaim(struct request *request)
 	    timeline_lacks_fence(request->timeline, request->timeline->awaited))
 		fenced = !stream_fence(pool, request->timeline, request->stream->handle);
 	fenced |= streams_fence(
-		pool, request_wants_context_fence(request) ? FENCE_CONTEXT : FENCE_HARMLESS, bins);
+		pool, request_wants_context_fence(request, &sweep) ? FENCE_CONTEXT : FENCE_HARMLESS,
+		&sweep);
 	if (!fenced)
 		return false;
-	streams_linger(pool, bins, FENCE_LINGER_NS);
+	streams_linger(pool, &sweep, FENCE_LINGER_NS);
 	return request_reuse(request, bins);
 }
 
@@ -131,7 +175,7 @@ static size_t request_tail(const struct request *request, uintptr_t next)
 	while (start && (range = heap_find(heap, start - 1)) &&
 	       heap_bins_have(&request->bins, range->bin))
 		start = range->addr;
-	return next - start;
+	return sub_or_zero(next, round_up(start, heap->page));
 }
 
 /* The most that the pool may hold before it prefers a view to growth. */
@@ -139,9 +183,13 @@ static size_t request_allowance(const struct request *request, size_t high)
 {
 	const struct pinned_pool *pool = request->pool;
 
-	/* Just under 5%: the more slack there is, the fewer views are needed. */
+	/*
+	 * Just under 5% at first. A job that has had all its memory remapped twice is
+	 * not going to settle, and earns up to 50% more, which spares it most views.
+	 */
 	if (pool->on_device)
-		return high + high / 21;
+		return high + high / 21 +
+		       MIN(sub_or_zero(pool->views.made_bytes, 2 * high) / 8, high / 2);
 	/* Every host view is a lasting registration, so churn of small blocks gets some slack. */
 	if (request->block->size < LARGE_BLOCK && pool->views.made >= SMALL_VIEWS_MAX)
 		return high + high / 4 + LARGE_BLOCK;
@@ -150,20 +198,37 @@ static size_t request_allowance(const struct request *request, size_t high)
 
 /* These return -EAGAIN if another thread has taken the memory that they counted on. */
 
-static int request_extend(struct request *request, size_t need, bool adjoins)
+static int request_extend(struct request *request, size_t need, size_t want)
 {
+	struct demand demand = { need, want, request->block->size, request->apart, NULL };
 	struct pinned_pool *pool = request->pool;
-	size_t want = 0;
-	int err;
+	int err = pool_grow(pool, demand);
 
-	if (!adjoins && need < LARGE_BLOCK)
-		want = MIN(pool->supply.reserved / 8, GROW_AHEAD_MAX);
-	err = pool_grow(pool, need, want, NULL);
-	if (err == -ENOMEM && want > need)
-		err = pool_grow(pool, need, 0, NULL);
+	if (err == -ENOMEM && want > need) {
+		demand.want = 0;
+		err = pool_grow(pool, demand);
+	}
 	if (err)
 		return err;
 	return request_reuse(request, &request->bins) ? 0 : -EAGAIN;
+}
+
+static size_t request_high(const struct request *request)
+{
+	const struct pinned_pool *pool = request->pool;
+
+	return MAX(pool->high_water,
+		   caches_live(&pool->caches) + pool->blocks.pending + request->block->size);
+}
+
+/* Growth by less than a piece is rounded up while the allowance lasts. */
+static size_t request_ahead(const struct request *request)
+{
+	const struct supply *supply = &request->pool->supply;
+	size_t spare = sub_or_zero(request_allowance(request, request_high(request)),
+				   supply->reserved + supply->growing);
+
+	return MIN(supply_piece(supply, request->block->size), spare);
 }
 
 static int request_remap(struct request *request)
@@ -175,7 +240,7 @@ static int request_remap(struct request *request)
 	if (material < size) {
 		size_t before = pool->supply.reserved;
 
-		err = request_extend(request, size - material, true);
+		err = request_extend(request, size - material, request_ahead(request));
 		if (err != -EAGAIN)
 			return err;
 		if (!pool->supply.obtained.remappable) {
@@ -222,10 +287,12 @@ static int request_grow(struct request *request)
 	size_t size = request->block->size, unit = pool->supply.increments.unit;
 	uintptr_t next =
 		pool->source->ops->next_address(pool->source, pool->supply.config.generation);
-	size_t tail = request_tail(request, next), need, high, saving = 0;
+	size_t tail = request_tail(request, next), need, want = 0, high, saving = 0;
 	bool frugal;
 	int err;
 
+	if (request->apart)
+		return request_extend(request, size, 0);
 	need = round_up(tail < size ? size - tail : size, unit);
 	if (!request->no_views)
 		saving = sub_or_zero(
@@ -233,15 +300,49 @@ static int request_grow(struct request *request)
 			round_up(sub_or_zero(size, view_material(&request->bins, size)), unit));
 
 	caches_fold(&pool->caches);
-	high = MAX(pool->high_water, caches_live(&pool->caches) + pool->blocks.pending + size);
+	high = request_high(request);
 	frugal = pool->supply.reserved + pool->supply.growing + need >
 			 request_allowance(request, high) &&
 		 saving && saving >= MIN(need, high / 128);
 	if (frugal && views_have_room(pool))
 		return request_remap(request);
 
-	err = request_extend(request, need, next);
+	if (next)
+		want = request_ahead(request);
+	else if (need < LARGE_BLOCK)
+		want = MIN(pool->supply.reserved / 8, GROW_AHEAD_MAX);
+	err = request_extend(request, need, want);
 	return err == -ENOMEM && saving ? request_remap(request) : err;
+}
+
+/* Not if memory is short, nor if a reserve has left far more idle than was ever needed. */
+static bool request_may_grow_apart(const struct request *request)
+{
+	const struct supply *supply = &request->pool->supply;
+
+	return supply->reserved >= APART_FROM && !request->urgent && !request->pool->was_short &&
+	       supply_room(supply) >= SOURCE_GRAIN &&
+	       supply->reserved - supply->reserved / 64 <=
+		       request_allowance(request, request_high(request));
+}
+
+void request_shape(struct request *request, bool missed)
+{
+	struct pinned_pool *pool = request->pool;
+	const struct supply *supply = &pool->supply;
+	size_t size = request->exact, room;
+
+	/* What a graph holds never grows. */
+	if (!request->urgent && !request->stream->capture)
+		size = slack_size(&pool->slack, size, missed);
+	if (size > request->exact && supply_cap(supply) != SETTING_NO_LIMIT) {
+		caches_fold(&pool->caches);
+		room = sub_or_zero(supply_cap(supply),
+				   caches_live(&pool->caches) + pool->blocks.pending);
+		size = MAX(MIN(size, round_down(room, SOURCE_GRAIN)), request->exact);
+	}
+	request->block->size = size;
+	request->apart = request_is_small(request) && request_may_grow_apart(request);
 }
 
 int request_try(struct request *request)
@@ -253,6 +354,7 @@ int request_try(struct request *request)
 
 		if (request_reclaim(request))
 			return 0;
+		request_shape(request, true);
 		err = heap_stock(&pool->supply.heap, 1) ?: request_grow(request);
 		if (err != -EAGAIN)
 			return err;

@@ -56,12 +56,17 @@ int pool_create(struct source *source, const struct settings *settings,
 		.source = source,
 		.on_device = source->on_device,
 		.alignment = source->on_device ? DEVICE_ALIGNMENT : HOST_ALIGNMENT,
+		.page = source->on_device ? DEVICE_ALIGNMENT : SMALL_PAGE,
+		.fences_owed = FENCES_OWED_AT_FIRST,
 		.monitor = MONITOR_INIT,
 		.supply = { &pool->monitor, source, .config.settings = *settings,
 			    .obtained.node = -1 },
+		/* A view costs far more on the host, so its classes are wider. */
+		.slack.bits = source->on_device ? 3 : 2,
 		.trace = TRACE_INIT,
 	};
 	heap_init(&pool->supply.heap);
+	pool->supply.heap.page = pool->page;
 	timelines_init(&pool->timelines, &pool->monitor);
 	arenas_init(&pool->arenas, &pool->supply, &pool->timelines);
 	views_init(&pool->views, &pool->supply);
@@ -98,6 +103,7 @@ static int pool_finish(struct pinned_pool *pool)
 			"the pool has %zu shared regions or transfers open; close them first",
 			pool->users);
 	reserve_stop(pool);
+	caches_wake(&pool->caches);
 	caches_drain(&pool->caches);
 	blocks_visit(&pool->blocks, block_close_if_live, NULL);
 	streams_for_each(timeline, pool)

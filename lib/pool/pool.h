@@ -9,9 +9,13 @@
 #include "base/error.h"
 #include "base/trace.h"
 #include "cache/cache.h"
+#include "pool/slack.h"
 
 #define BLOCK_SIZE_MAX ((size_t)1 << 46)
 #define RESERVE_THREADS_MAX 4
+/* An event costs ten times the fast path, so a stream that is alone soon does without. */
+#define FENCES_OWED_AT_FIRST 16
+#define FENCES_OWED_WHEN_SHARED 256
 
 struct reserve {
 	size_t target;
@@ -30,7 +34,8 @@ struct pinned_pool {
 	struct source *source;
 	bool on_device;
 	atomic_bool has_peers;
-	size_t alignment;
+	size_t alignment, page; /* blocks of a page or more are whole pages */
+	atomic_uint fences_owed; /* large frees that are still to be fenced at once */
 
 	struct caches caches;
 	struct blocks blocks;
@@ -41,7 +46,10 @@ struct pinned_pool {
 	struct timelines timelines;
 
 	size_t high_water; /* the most that was needed at once since the last trim */
+	struct slack slack;
+	uint64_t last_miss; /* names the stream that last found no idle memory, or is 0 */
 	size_t streams_kept; /* by the latest streams_collect() */
+	bool was_short; /* a growth has failed since the last trim */
 	bool configuring, releasing;
 	struct reserve reserve;
 	pinned_oom_fn oom_fn;
@@ -64,18 +72,23 @@ static inline int pool_check(const struct pinned_pool *pool)
 	return 0;
 }
 
+/* A size of 0, or one that overflows, gives 0. */
+static inline size_t pool_round(const struct pinned_pool *pool, size_t size)
+{
+	return round_up(size, size > pool->page ? pool->page : pool->alignment);
+}
+
 /* Decides anew whether calls may take the fast path. */
 static inline void pool_update_bypass(struct pinned_pool *pool)
 {
 	pool->caches.bypassed = !list_empty(&pool->arenas.routes) || pool->trace.on;
 }
 
-/* Adds at least @need bytes to the general arena, or @want if allowed. Unlocks. */
-static inline int pool_grow(struct pinned_pool *pool, size_t need, size_t want,
-			    const atomic_bool *cancel)
+/* Adds memory to the general arena. Unlocks. */
+static inline int pool_grow(struct pinned_pool *pool, struct demand demand)
 {
 	struct heap_range *range;
-	int err = supply_grow(&pool->supply, need, want, cancel, &range);
+	int err = supply_grow(&pool->supply, demand, &range);
 
 	if (!err)
 		arena_keep(&pool->arenas.general, range);
@@ -103,6 +116,9 @@ void pool_free_cached(struct pinned_pool *pool, struct cache *cache, struct bloc
 int pool_record(struct pinned_pool *pool, uintptr_t addr, const struct stream *stream,
 		bool until_free);
 int pool_wait(struct pinned_pool *pool, uintptr_t addr, int timeout_ms);
+
+/* Takes the slack back from live blocks. True if there was any. */
+bool pool_cut_slack(struct pinned_pool *pool);
 
 /* release.c: gives clean memory back to the source until at most @keep bytes are held. Unlocks. */
 int pool_release(struct pinned_pool *pool, size_t keep);

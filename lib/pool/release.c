@@ -41,14 +41,17 @@ static int extent_shield(struct pinned_pool *pool, const struct heap_bins *bins,
 static struct extent range_spare(const struct heap_range *range, size_t excess)
 {
 	struct span *span = range->span;
-	struct extent grains;
+	struct extent pieces;
+	uintptr_t end;
 
 	if (!span->divisible)
 		return (struct extent){ span, span->addr,
 					range->size == span->size ? span->size : 0 };
-	grains = range_grains(range);
-	excess = MIN(round_up(excess, span->grain), grains.size);
-	return (struct extent){ span, grains.addr + grains.size - excess, excess };
+	pieces = range_pieces(range);
+	end = pieces.addr + pieces.size;
+	if (excess < pieces.size)
+		pieces.addr = piece_floor(span, end - excess);
+	return (struct extent){ span, pieces.addr, end - pieces.addr };
 }
 
 /* Takes ranges out of @bin, the largest first; those larger than *@excess only if @overshoot. */
@@ -57,11 +60,10 @@ static int bin_choose(struct pinned_pool *pool, struct heap_bin *bin, size_t *ex
 {
 	struct heap_range *range, *next;
 
-	for (range = heap_smaller(bin, NULL); range && *excess && range->size >= SOURCE_GRAIN;
-	     range = next) {
+	for (range = heap_smaller(bin, NULL, SOURCE_GRAIN); range && *excess; range = next) {
 		struct extent spare = range_spare(range, *excess);
 
-		next = heap_smaller(bin, range);
+		next = heap_smaller(bin, range, SOURCE_GRAIN);
 		if (!spare.size || (!overshoot && spare.size > round_up(*excess, SOURCE_GRAIN)))
 			continue;
 		if (heap_stock(&pool->supply.heap, 1))

@@ -14,6 +14,9 @@ struct request {
 	 */
 	struct lane *lane, *general_lane;
 	struct heap_bins bins; /* all that it may draw on */
+	size_t exact; /* the block's size without slack */
+	bool apart; /* it would rather grow the pool than lie among large blocks */
+	bool urgent; /* memory is short: no slack, and every stream and cache is asked */
 	bool no_views; /* the source has refused one */
 };
 
@@ -24,6 +27,9 @@ bool request_fit(struct request *request, const struct heap_bins *bins);
 
 /* The same from anything that @bins hold, as it lies or through an idle view. */
 bool request_reuse(struct request *request, const struct heap_bins *bins);
+
+/* Decides on the block's slack, and whether it lies apart. @missed: idle memory did not serve. */
+void request_shape(struct request *request, bool missed);
 
 /* Everything short of taking memory from others or waiting for it. Unlocks. */
 int request_try(struct request *request);

@@ -51,10 +51,8 @@ static void reserve_work(struct pinned_pool *pool)
 			monitor_wait(&pool->monitor);
 			continue;
 		}
-		err = pool_grow(
-			pool,
-			MIN(left - pool->supply.growing, pool->supply.increments.reserve_step), 0,
-			&reserve->cancel);
+		left = MIN(left - pool->supply.growing, pool->supply.increments.reserve_step);
+		err = pool_grow(pool, (struct demand){ .need = left, .cancel = &reserve->cancel });
 		if (err)
 			reserve_fail(pool, err);
 	}

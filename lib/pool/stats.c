@@ -6,13 +6,11 @@ void pool_stats(struct pinned_pool *pool, struct pinned_stats *stats)
 {
 	const struct supply *supply = &pool->supply;
 	struct caches *caches = &pool->caches;
-	struct timeline *timeline;
 	struct cache *cache;
 
-	/* Unlike streams_collect(), this leaves idle memory where it is, and so placement as it is.
-	 */
-	streams_for_each(timeline, pool)
-		stream_poll(pool, timeline);
+	/* Collecting would move idle memory, and so change where later blocks go. */
+	streams_poll(pool, &every_stream);
+	caches_wake(caches);
 	caches_fold(caches);
 	usage_add(caches, 0, 0);
 

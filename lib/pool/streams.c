@@ -12,7 +12,7 @@ int stream_timeline(struct pinned_pool *pool, const struct stream *stream,
 		return 0;
 	/* A program that keeps making streams must not pile up their timelines. */
 	if (pool->timelines.count >= 2 * pool->streams_kept + SWEEP_SLACK)
-		streams_collect(pool, NULL);
+		streams_collect(pool, &every_stream);
 	return timeline_get(&pool->timelines, stream, 0, timeline);
 }
 
@@ -51,19 +51,37 @@ bool stream_withholds(struct pinned_pool *pool, struct timeline *timeline,
 	return timeline->awaited > timeline->passed || lanes_withheld(&pool->arenas, timeline, own);
 }
 
-void streams_collect(struct pinned_pool *pool, const struct heap_bins *own)
+void sweep_turn(struct pinned_pool *pool, const struct sweep *sweep)
+{
+	struct timeline *timeline;
+
+	sweep_for_each(timeline, pool, sweep)
+		continue;
+	pool->timelines.cursor = timeline;
+}
+
+void streams_poll(struct pinned_pool *pool, const struct sweep *sweep)
+{
+	struct timeline *timeline;
+
+	timelines_poll_contexts(&pool->timelines);
+	sweep_for_each(timeline, pool, sweep)
+		stream_advance(pool, timeline);
+}
+
+void streams_collect(struct pinned_pool *pool, const struct sweep *sweep)
 {
 	struct timeline *timeline, *next;
 
-	timelines_poll_contexts(&pool->timelines);
-	streams_for_each(timeline, pool)
-		stream_advance(pool, timeline);
-	list_for_each_safe(timeline, next, &pool->timelines.streams, link) {
-		lanes_collect(&pool->arenas, timeline, own);
+	streams_poll(pool, sweep);
+	for (size_t left = sweep_begin(pool, sweep, &timeline); left; left--, timeline = next) {
+		next = timeline_after(timeline);
+		lanes_collect(&pool->arenas, timeline, sweep->own);
 		if (!timeline->refs)
 			timeline_destroy(timeline);
 	}
-	pool->streams_kept = pool->timelines.count;
+	if (!sweep->most || pool->timelines.count < pool->streams_kept)
+		pool->streams_kept = pool->timelines.count;
 }
 
 static bool stream_fence_blind(struct pinned_pool *pool, struct timeline *timeline,
@@ -77,42 +95,42 @@ static bool stream_fence_blind(struct pinned_pool *pool, struct timeline *timeli
 	       !timeline_fence_blind(timeline, effort);
 }
 
-bool streams_fence(struct pinned_pool *pool, enum fence_effort effort, const struct heap_bins *own)
+bool streams_fence(struct pinned_pool *pool, enum fence_effort effort, const struct sweep *sweep)
 {
 	struct timeline *timeline;
 	bool any = false;
 
-	streams_for_each(timeline, pool) {
+	sweep_for_each(timeline, pool, sweep) {
 		timeline_hold(timeline);
-		any |= stream_fence_blind(pool, timeline, effort, own);
+		any |= stream_fence_blind(pool, timeline, effort, sweep->own);
 		timeline_put(timeline);
 	}
 	return any;
 }
 
-bool streams_expected(struct pinned_pool *pool, const struct heap_bins *own)
+bool streams_expected(struct pinned_pool *pool, const struct sweep *sweep)
 {
 	struct timeline *timeline;
 
-	streams_for_each(timeline, pool) {
+	sweep_for_each(timeline, pool, sweep) {
 		const struct timeline *context = timeline->context;
 		bool fenced = timeline_has_fence(timeline) ||
 			      (pool->timelines.strict && context->fence_count && !context->failure);
 
-		if (fenced && !timeline->failure && stream_withholds(pool, timeline, own))
+		if (fenced && !timeline->failure && stream_withholds(pool, timeline, sweep->own))
 			return cuda_usable();
 	}
 	return false;
 }
 
-void streams_linger(struct pinned_pool *pool, const struct heap_bins *own, uint64_t ns)
+void streams_linger(struct pinned_pool *pool, const struct sweep *sweep, uint64_t ns)
 {
 	uint64_t start = clock_ns(), elapsed;
 
-	streams_collect(pool, own);
-	while (streams_expected(pool, own) && (elapsed = clock_ns() - start) < ns) {
+	streams_collect(pool, sweep);
+	while (streams_expected(pool, sweep) && (elapsed = clock_ns() - start) < ns) {
 		if (elapsed >= LINGER_SPIN_NS)
 			monitor_sleep(&pool->monitor, LINGER_STEP_NS);
-		streams_collect(pool, own);
+		streams_collect(pool, sweep);
 	}
 }

@@ -21,13 +21,14 @@ static void pool_settle(struct pinned_pool *pool)
 {
 	uint64_t deadline = clock_ns() + GRAPH_LINGER_NS;
 
-	streams_collect(pool, NULL);
+	streams_collect(pool, &every_stream);
+	caches_wake(&pool->caches);
 	caches_drain(&pool->caches);
-	streams_fence(pool, FENCE_BLOCKING, NULL);
-	streams_linger(pool, NULL, TRIM_LINGER_NS);
+	streams_fence(pool, FENCE_BLOCKING, &every_stream);
+	streams_linger(pool, &every_stream, TRIM_LINGER_NS);
 	while (graphs_may_be_dying(pool) && clock_ns() < deadline) {
 		monitor_sleep(&pool->monitor, NS_PER_MS);
-		streams_collect(pool, NULL);
+		streams_collect(pool, &every_stream);
 	}
 	arenas_take_back(&pool->arenas);
 }
@@ -41,13 +42,16 @@ int pool_trim(struct pinned_pool *pool, size_t keep)
 	if (supply->reserved <= keep)
 		return 0;
 	clients_trim(pool);
+	pool_cut_slack(pool);
 	pool_settle(pool);
 	err = pool_release(pool, keep);
 	pool->high_water = 0;
+	pool->was_short = false;
+	pool->views.made_bytes = 0;
 
 	/* A region goes whole or not at all, so get back what was to be kept of it. */
 	keep = round_down(keep, supply->increments.unit);
 	if (!err && supply->reserved < keep)
-		pool_grow(pool, keep - supply->reserved, 0, NULL);
+		pool_grow(pool, (struct demand){ .need = keep - supply->reserved });
 	return err;
 }

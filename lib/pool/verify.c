@@ -180,6 +180,7 @@ static void totals_verify(struct census *census, struct pinned_pool *pool)
 	ADDS_UP(census->heap - census->free, census->in_blocks, "every taken range has a block");
 	INVARIANT(pool->blocks.count == census->blocks && pool->blocks.pending == census->pending,
 		  "the blocks' totals are right");
+	caches_wake(&pool->caches);
 	caches_fold(&pool->caches);
 	INVARIANT(!census->alone || (live->requested == census->live.requested &&
 				     live->allocated == census->live.allocated),

@@ -21,6 +21,8 @@ struct config {
 struct growth {
 	struct config config;
 	size_t size;
+	size_t piece; /* a source that has the choice makes pieces of up to this size */
+	bool apart; /* it should not adjoin other memory */
 	const atomic_bool *cancel; /* set for a reserve, which yields to allocations */
 
 	struct extent extent;
@@ -74,6 +76,9 @@ struct source_ops {
 	/* Fills in remapping->addr. */
 	int (*map)(struct source *source, struct remapping *remapping);
 	int (*unmap)(struct source *source, const struct remapping *remapping);
+	/* Optional. A block will use the first @size bytes through @mapping, a first or second one.
+	 */
+	void (*use)(struct source *source, const struct remapping *mapping, size_t size);
 
 	/* Optional. @extents are all mappings; no other operation runs meanwhile. */
 	int (*grant)(struct source *source, int peer, const struct extent *extents, size_t count);

@@ -6,6 +6,8 @@
 #include "base/error.h"
 #include "base/size.h"
 
+#define PIECE_MAX (64 * MIB)
+
 /* The source's operations run between these two, without the lock. */
 static struct map_hook operation_begin(struct supply *supply)
 {
@@ -91,18 +93,34 @@ void supply_note(struct supply *supply, const struct obtained *obtained)
 		supply->obtained = *obtained;
 }
 
-int supply_grow(struct supply *supply, size_t need, size_t want, const atomic_bool *cancel,
-		struct heap_range **range)
+/*
+ * Every piece costs the driver about the same, whatever its size. But a piece that
+ * holds one live byte can be neither remapped nor released, so it must be small
+ * beside both the block and the pool. The shares were tuned on the traces in tests/traces.
+ */
+size_t supply_piece(const struct supply *supply, size_t block)
 {
-	struct growth growth = { .config = supply->config, .cancel = cancel };
+	size_t piece = MAX(MIN(block / 8, 32 * MIB), MAX(block / 16, supply->reserved / 128));
+
+	return round_up(MAX(MIN(piece, PIECE_MAX), 1), supply->increments.unit);
+}
+
+int supply_grow(struct supply *supply, struct demand demand, struct heap_range **range)
+{
+	struct growth growth = {
+		.config = supply->config,
+		.piece = supply_piece(supply, demand.block),
+		.apart = demand.apart,
+		.cancel = demand.cancel,
+	};
 	size_t unit = supply->increments.unit, room = round_down(supply_room(supply), unit);
+	size_t need = round_up(demand.need, unit);
 	struct extent *extent = &growth.extent;
 	int err;
 
-	need = round_up(need, unit);
 	if (need > room)
 		return cap_error(supply, need);
-	growth.size = MIN(MAX(need, round_down(want, unit)), room);
+	growth.size = MIN(MAX(need, round_down(demand.want, unit)), room);
 
 	supply->growing += growth.size;
 	err = source_grow(supply, &growth);
@@ -115,6 +133,7 @@ int supply_grow(struct supply *supply, size_t need, size_t want, const atomic_bo
 		return err;
 	}
 	*range = heap_add(&supply->heap, extent->span, extent->addr, extent->size);
+	(*range)->apart = demand.apart;
 	supply->reserved += extent->size;
 	growth.obtained.remappable = extent->span->grain;
 	supply_note(supply, &growth.obtained);

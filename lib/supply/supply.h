@@ -47,9 +47,19 @@ static inline size_t supply_room(const struct supply *supply)
 /* What the source could give within the cap. Unlocks. */
 int supply_available(struct supply *supply, struct availability *availability);
 
-/* Adds at least @need bytes to the heap, or @want if allowed, as a taken range. Unlocks. */
-int supply_grow(struct supply *supply, size_t need, size_t want, const atomic_bool *cancel,
-		struct heap_range **range);
+/* What a growth is for. */
+struct demand {
+	size_t need, want; /* at least @need bytes, or @want if the cap allows */
+	size_t block; /* the size of the block that it will serve, or 0 */
+	bool apart; /* for small blocks, in pieces of one grain */
+	const atomic_bool *cancel; /* as in struct growth */
+};
+
+/* The size of the pieces in which memory for a block comes. */
+size_t supply_piece(const struct supply *supply, size_t block);
+
+/* Adds memory to the heap, as a taken range. Unlocks. */
+int supply_grow(struct supply *supply, struct demand demand, struct heap_range **range);
 
 /* Gives a taken range back. *@range is then NULL, or after a failure still taken. Unlocks. */
 int supply_release(struct supply *supply, struct heap_range **range);

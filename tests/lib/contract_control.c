@@ -14,7 +14,7 @@ static void stats_follow_blocks_exactly(void **state)
 	large = block_new(pool, 5 * MIB + 1);
 	stats = stats_of(pool);
 	assert_cmp(stats.requested_bytes, ==, 5 * MIB + 1001);
-	assert_in_range(stats.allocated_bytes, 5 * MIB + 1024 + 256, 5 * MIB + 1024 + 512);
+	assert_in_range(stats.allocated_bytes, 5 * MIB + 1024 + 512, 5 * MIB + 1024 + 4096);
 	assert_cmp(stats.reserved_bytes, >=, stats.allocated_bytes);
 	assert_cmp(stats.pending_bytes, ==, 0);
 	assert_true(stats.fault_ns && stats.register_ns && stats.driver_calls);
@@ -227,6 +227,7 @@ static void a_trace_has_a_row_for_each_call(void **state)
 	assert_ok(pinned_pool_trace(pool, fileno(file)));
 	blocks[0] = block_new(pool, 1000);
 	blocks[1] = block_new_on(pool, 3 * MIB, stream_new());
+	assert_error(pinned_free(pool, (char *)blocks[0] + 1), EINVAL, NULL);
 	assert_ok(pinned_free(pool, blocks[0]));
 	assert_ok(pinned_pool_trace(pool, -1));
 	assert_ok(pinned_free(pool, blocks[1]));

@@ -196,9 +196,30 @@ static void idle_cache_makes_way_for_a_region(void **state)
 	assert_ok(pinned_pool_destroy(pool));
 }
 
+static void a_refused_free_leaves_no_row_in_the_trace(void **state)
+{
+	struct pinned_pool *pool = host_pool(NULL);
+	struct pinned_shared *shared;
+	FILE *file = tmpfile();
+	char line[256];
+
+	assert_that(file);
+	assert_ok(pinned_shared_create(pool, MIB, &shared));
+	assert_ok(pinned_pool_trace(pool, fileno(file)));
+	assert_error(pinned_free(pool, pinned_shared_data(shared)), EINVAL, "shared region");
+	assert_ok(pinned_pool_trace(pool, -1));
+	rewind(file);
+	assert_that(fgets(line, sizeof(line), file));
+	assert_null(fgets(line, sizeof(line), file));
+	fclose(file);
+	assert_ok(pinned_shared_close(shared));
+	assert_ok(pinned_pool_destroy(pool));
+}
+
 int main(void)
 {
 	static const struct CMUnitTest tests[] = {
+		fake_test(a_refused_free_leaves_no_row_in_the_trace),
 		fake_test(a_region_is_zeroed_registered_and_sealed),
 		fake_test(the_gpu_sees_what_other_processes_write),
 		fake_test(a_forked_child_that_only_reads_a_block_loses_nothing),

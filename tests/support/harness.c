@@ -152,7 +152,7 @@ static void *runner_main(void *arg)
 
 void threads_run(unsigned int count, void (*fn)(unsigned int index, void *arg), void *arg)
 {
-	struct runner runners[64];
+	struct runner runners[1024];
 
 	assert_cmp(count, <=, ARRAY_SIZE(runners));
 	for (unsigned int i = 0; i < count; i++) {

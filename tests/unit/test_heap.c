@@ -88,7 +88,7 @@ static void bin_check(struct world *world, int index)
 	size_t want = 1 + rng_below(&world->rng, 24), bytes = 0, count = 0;
 	size_t best = 0, best_size = SIZE_MAX, previous = SIZE_MAX;
 	struct heap_bin *bin = &world->bins[index];
-	struct heap_range *range = heap_fit(bin, want);
+	struct heap_range *range = heap_fit(bin, want, false);
 	uint64_t stamp = 0;
 
 	for (size_t at = 0, size; at < CELLS; at += size) {
@@ -107,7 +107,7 @@ static void bin_check(struct world *world, int index)
 	assert_that(range ==
 		    (best_size < SIZE_MAX ? heap_find(&world->heap, world->base + best) : NULL));
 
-	for (range = heap_smaller(bin, NULL); range; range = heap_smaller(bin, range)) {
+	for (range = heap_smaller(bin, NULL, 0); range; range = heap_smaller(bin, range, 0)) {
 		assert_cmp(range->size, <=, MIN(previous, bytes));
 		previous = range->size;
 		bytes -= range->size;
@@ -256,7 +256,7 @@ static void a_call_out_of_stock_changes_nothing(void **state)
 	assert_null(heap_find(&heap, 0));
 	assert_ok(heap_stock(&heap, 101));
 	heap_put(&heap, heap_add(&heap, NULL, 0, GIB), &bin, 0);
-	while ((rest = heap_smaller(&bin, NULL)) && heap_take(&heap, rest, rest->addr + 1, 1))
+	while ((rest = heap_smaller(&bin, NULL, 0)) && heap_take(&heap, rest, rest->addr + 1, 1))
 		taken++;
 	assert_cmp(taken, >=, 100);
 	assert_that(rest && rest->bin == &bin);

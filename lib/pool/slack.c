@@ -1,0 +1,40 @@
+// SPDX-License-Identifier: MIT
+#include "pool/slack.h"
+
+#include <string.h>
+
+/* Smaller blocks share their pieces, so a miss is rare among them. */
+#define SLACK_FROM_BITS 20
+#define RISES_NEEDED 3
+
+size_t slack_size(struct slack *slack, size_t size, bool missed)
+{
+	struct size_class *class;
+	unsigned int doubling;
+	size_t width, index;
+
+	if (size <= (size_t)1 << SLACK_FROM_BITS)
+		return size;
+	doubling = 63 - (unsigned int)__builtin_clzll(size - 1);
+	width = (size_t)1 << (doubling - slack->bits);
+	index = ((doubling - SLACK_FROM_BITS) << slack->bits) + (size - 1) / width -
+		(1U << slack->bits);
+	class = &slack->classes[index];
+
+	/* A buffer that has outgrown the class below takes its history along. */
+	if (index && class[-1].rises > class->rises && class[-1].largest >= size - size / 8 &&
+	    size > class->largest) {
+		*class = class[-1];
+		class[-1] = (struct size_class){ 0 };
+	}
+	if (size > class->largest && (missed || class->rises >= RISES_NEEDED)) {
+		class->largest = size;
+		class->rises = MIN(class->rises + 1, RISES_NEEDED);
+	}
+	return class->rises >= RISES_NEEDED ? round_up(size, width) : size;
+}
+
+void slack_forget(struct slack *slack)
+{
+	memset(slack->classes, 0, sizeof(slack->classes));
+}
