@@ -125,7 +125,10 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 {
 	ENTER(cuDeviceGetAttribute);
 	TRY(device_check(device));
-	switch (attribute) {
+	switch ((int)attribute) {
+	case CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM:
+		*value = 1;
+		return CUDA_SUCCESS;
 	case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
 	case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
 	case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
@@ -206,6 +209,15 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device)
 	if (--state.context_refs[device])
 		return CUDA_SUCCESS;
 	contexts[device].peers = 0;
+	areas_drop(device);
+	return CUDA_SUCCESS;
+}
+
+/* Only memory goes. The context stays retained, and its streams and events live on. */
+CUresult cuDevicePrimaryCtxReset_v2(CUdevice device)
+{
+	ENTER(cuDevicePrimaryCtxReset_v2);
+	TRY(device_check(device));
 	areas_drop(device);
 	return CUDA_SUCCESS;
 }

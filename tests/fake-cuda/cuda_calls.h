@@ -11,6 +11,7 @@
 #ifndef CUDA_VERSION
 
 typedef struct CUgraphExec_st *CUgraphExec;
+typedef unsigned int CUdriverProcAddressQueryResult;
 
 #define CUDA_ERROR_ILLEGAL_STATE ((CUresult)401)
 #define CUDA_ERROR_NOT_FOUND ((CUresult)500)
@@ -23,6 +24,7 @@ typedef struct CUgraphExec_st *CUgraphExec;
 #define CUDA_ERROR_NOT_PERMITTED ((CUresult)800)
 #define CUDA_ERROR_STREAM_CAPTURE_ISOLATION ((CUresult)905)
 #define CUDA_ERROR_CAPTURED_EVENT ((CUresult)907)
+#define CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM ((CUdevice_attribute)91)
 #define CU_POINTER_ATTRIBUTE_DEVICE_POINTER ((CUpointer_attribute)3)
 #define CU_POINTER_ATTRIBUTE_HOST_POINTER ((CUpointer_attribute)4)
 
@@ -33,6 +35,10 @@ typedef struct CUgraphExec_st *CUgraphExec;
 /* What test programs call beyond the library's own list, in the same form. */
 #define CUDA_EXTRA(X) \
 	X(, cuGetErrorName, (CUresult, const char **)) \
+	X(, cuGetProcAddress, (const char *, void **, int, cuuint64_t)) \
+	X(, cuGetProcAddress_v2, (const char *, void **, int, cuuint64_t, \
+		CUdriverProcAddressQueryResult *)) \
+	X(, cuDevicePrimaryCtxReset_v2, (CUdevice)) \
 	X(, cuCtxSetCurrent, (CUcontext)) \
 	X(, cuStreamQuery, (CUstream)) \
 	X(, cuStreamBeginCapture_v2, (CUstream, CUstreamCaptureMode)) \

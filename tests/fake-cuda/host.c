@@ -117,10 +117,7 @@ CUresult cuMemHostRegister(void *ptr, size_t size, unsigned int flags)
 
 CUresult cuMemHostUnregister(void *ptr)
 {
-	int device;
-
 	ENTER(cuMemHostUnregister);
-	TRY(context_current(&device));
 	return area_release(AREA_REGISTERED, (uintptr_t)ptr, __func__);
 }
 
@@ -129,9 +126,9 @@ static CUresult host_alloc(void **ptr, size_t size, unsigned int flags, const ch
 	uintptr_t start;
 	int device;
 
+	*ptr = NULL;
 	TRY(context_current(&device));
 	TRY(capture_check_unsafe(call));
-	*ptr = NULL;
 	if (!size)
 		return CUDA_SUCCESS;
 	start = os_map(0, size, PROT_READ | PROT_WRITE, MAP_SHARED);
