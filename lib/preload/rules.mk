@@ -1,0 +1,52 @@
+# SPDX-License-Identifier: MIT
+#
+# `pinned run` looks for its files in ../lib/pinned, seen from the command. That folder holds
+# nothing else, because it may be put on PYTHONPATH and LD_LIBRARY_PATH.
+
+PRELOAD_DIR := $(BUILD)/lib/pinned
+PRELOAD := $(PRELOAD_DIR)/libpinned-preload.so
+PRELOAD_FILES := $(PRELOAD) $(PRELOAD_DIR)/sitecustomize.py
+PRELOAD_OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(wildcard lib/preload/*.c))
+
+.PHONY: preload
+all: preload
+preload: $(PRELOAD_FILES)
+
+$(PRELOAD_OBJECTS): BASE_CFLAGS += -fvisibility=hidden
+
+# Whatever the flags, dlsym() must end in a jump, and must work before a sanitizer has started.
+$(BUILD)/lib/preload/intercept.o $(BUILD)/lib/preload/driver.o: override CFLAGS += \
+	-O2 -foptimize-sibling-calls -fno-stack-protector -fno-sanitize=all -fno-lto
+
+# Every process of a job loads the preload, so it needs the C library alone. The linker takes
+# just what pinned_prefault() reaches, and drops the functions that use libnuma.
+$(BUILD)/lib/sys/numa.o: BASE_CFLAGS += -ffunction-sections
+$(BUILD)/lib/sys/numa.o: lib/preload/rules.mk
+
+$(PRELOAD): $(PRELOAD_OBJECTS) $(LIB_INTERNAL) lib/preload/preload.map
+	@mkdir -p $(@D)
+	$(LINK) -shared -Wl,--version-script=lib/preload/preload.map -Wl,-Bsymbolic-functions \
+		-Wl,--gc-sections -Wl,-z,defs -Wl,-z,nodelete -o $@ $(PRELOAD_OBJECTS) \
+		$(LIB_INTERNAL) -ldl
+
+$(PRELOAD_DIR)/sitecustomize.py: lib/preload/sitecustomize.py
+	install -D -m 644 $< $@
+
+PRELOAD_INSTALL_DIR = $(dir $(BINDIR:%/=%))lib/pinned
+
+# The link lets LD_PRELOAD name the library without a path.
+.PHONY: install-preload
+install: install-preload
+install-preload: $(PRELOAD_FILES)
+	install -D -m 644 -t $(DESTDIR)$(PRELOAD_INSTALL_DIR) $(PRELOAD_FILES)
+	install -d -m 755 $(DESTDIR)$(LIBDIR)
+	ln -sfr $(DESTDIR)$(PRELOAD_INSTALL_DIR)/libpinned-preload.so $(DESTDIR)$(LIBDIR)
+
+# That one runs ldconfig, which must find the link.
+install-lib: install-preload
+
+# make bench-preload [BENCH_PRELOAD_ARGS="--only c torch"] [GPU_PYTHON=path/to/python]
+.PHONY: bench-preload
+bench: bench-preload
+bench-preload: $(BUILD)/bin/pinned $(PRELOAD_FILES)
+	$(GPU_PYTHON) tools/bench/preload/bench_preload.py $(BUILD)/bin/pinned $(BENCH_PRELOAD_ARGS)
