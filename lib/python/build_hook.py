@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-"""Builds the C library and the command with make, and puts them in the wheel."""
+"""Builds the C library, the preload and the command with make, and puts them in the wheel."""
 
 import os
 import shlex
@@ -63,6 +63,7 @@ def native_build(root: Path, native: Path) -> None:
             f"{build}/libpinned.so",
             f"{build}/gather.so",
             f"{build}/bin/pinned",
+            "preload",
         ]
         subprocess.run(command, cwd=root, env=environment, check=True)
         for folder, file in (
@@ -73,6 +74,7 @@ def native_build(root: Path, native: Path) -> None:
         ):
             (native / folder).mkdir(parents=True, exist_ok=True)
             shutil.copy(file, native / folder)
+        shutil.copytree(Path(build, "lib/pinned"), native / "lib/pinned")
         for name in Path(build, "optional-libs").read_text().split():
             library_bundle(name, native)
 

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-COMMANDS = ["doctor", "bench", "replay", "load", "status", "reserve"]
+COMMANDS = ["run", "doctor", "bench", "replay", "load", "status", "reserve"]
 
 
 def options_of(pinned, command):

@@ -89,6 +89,11 @@ def test_the_command_works_without_cuda(root):
     root.sh("pinned doctor")
 
 
+@pytest.mark.parametrize("prefix", ["pinned run --torch", "LD_PRELOAD=libpinned-preload.so"])
+def test_the_preload_is_found(root, prefix):
+    assert "/usr/lib/pinned/libpinned-preload.so" in root.sh(f"{prefix} cat /proc/self/maps")
+
+
 @pytest.mark.parametrize("edit", ["", "s/-lpinned/-l:libpinned.a/"], ids=["shared", "static"])
 def test_a_program_builds_and_runs(root, edit):
     flags = f"pkg-config {'--static' if edit else ''} --cflags --libs libpinned | sed '{edit}'"

@@ -89,3 +89,10 @@ def test_a_staged_install_names_only_its_prefix(tmp_path, project):
 
 def test_the_installed_command_runs(prefix):
     assert VERSION in run(prefix / "bin/pinned", "--version")
+
+
+def test_the_installed_command_finds_the_preload(prefix):
+    library = prefix / "lib/pinned/libpinned-preload.so"
+    assert str(library) in run(prefix / "bin/pinned", "run", "cat", "/proc/self/maps")
+    assert (prefix / "lib/libpinned-preload.so").samefile(library)
+    assert (library.parent / "sitecustomize.py").exists()

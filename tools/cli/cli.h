@@ -20,6 +20,7 @@ int cmd_doctor(int argc, char **argv);
 int cmd_load(int argc, char **argv);
 int cmd_replay(int argc, char **argv);
 int cmd_reserve(int argc, char **argv);
+int cmd_run(int argc, char **argv);
 int cmd_status(int argc, char **argv);
 
 /* Set by --json. Standard output then holds one JSON object and nothing else. */

@@ -14,6 +14,7 @@ static const struct command {
 	int (*run)(int argc, char **argv);
 	const char *summary;
 } commands[] = {
+	{ "run", cmd_run, "run any CUDA program with faster pinned memory" },
 	{ "doctor", cmd_doctor, "check this machine and say how to get the most from it" },
 	{ "bench", cmd_bench, "measure libpinned beside its peers" },
 	{ "load", cmd_load, "read files through the loader and show the rate" },
@@ -25,7 +26,7 @@ static const struct command {
 static int help_print(void)
 {
 	puts("Usage: pinned [--json] COMMAND [OPTION]...\n"
-	     "Check, measure and administer pinned memory for CUDA.\n\n"
+	     "Speed up, check, measure and administer pinned memory for CUDA.\n\n"
 	     "Commands:");
 	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
 		printf("  %-9s %s\n", commands[i].name, commands[i].summary);

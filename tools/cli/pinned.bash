@@ -11,6 +11,11 @@ _pinned_files() {
 	mapfile -t COMPREPLY < <(compgen -f -- "$1")
 }
 
+_pinned_commands() {
+	compopt -o filenames 2>/dev/null
+	mapfile -t COMPREPLY < <(compgen -c -f -- "$1")
+}
+
 _pinned() {
 	local word=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]}
 	local command='' options='' i
@@ -30,6 +35,7 @@ _pinned() {
 
 	case $command in
 	'') options='--version' ;;
+	run) options='--torch --report' ;;
 	bench) options='--size --repeat --trace --device --no-torch --svg' ;;
 	replay) options='--device --host --repeat --svg' ;;
 	load) options='--device --host --cold --direct --buffered --no-uring' ;;
@@ -40,9 +46,11 @@ _pinned() {
 	case $previous:$command:$word in
 	--device:* | --node:* | --repeat:* | --size:*) ;;
 	--svg:* | --trace:*) _pinned_files "$word" ;;
+	*:run:-*) _pinned_words "$options --help" "$word" ;;
 	*:*:-*) _pinned_words "$options --json --help" "$word" ;;
-	*::*) _pinned_words 'doctor bench replay load status reserve' "$word" ;;
 	*:bench:*) _pinned_words 'cold host device scale copy trace grow live ranks' "$word" ;;
+	*::*) _pinned_words 'run doctor bench replay load status reserve' "$word" ;;
+	*:run:*) _pinned_commands "$word" ;;
 	*:replay:* | *:load:*) _pinned_files "$word" ;;
 	esac
 }
