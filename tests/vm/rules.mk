@@ -13,7 +13,7 @@ VM_TOOLS := $(VM)/selftests/lease_hold $(VM)/selftests/bench_lease
 VM_HOSTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/vm/hosts/test_*.c))
 VM_FILES = $(VM_SELFTESTS) $(VM_TOOLS) $(VM_HOSTS) $(CLI) $(BUILD)/$(LIB_SONAME) $(FAKE_CUDA) \
 	$(addprefix $(BUILD)/tests/,lib/test_contract lib/test_shared lib/soak io/test_ranges \
-	io/test_paths io/test_shared)
+	io/test_paths io/test_shared preload/contract) $(PRELOAD)
 VM_RUN = BUILD=$(BUILD) ONLY='$(ONLY)' VM_FILES='$(strip $(VM_FILES))' tests/vm/run.sh
 
 .PHONY: test-kmod bench-kmod vm-files vm-setup
