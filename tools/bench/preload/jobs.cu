@@ -1,0 +1,106 @@
+// SPDX-License-Identifier: MIT
+// A program with a static CUDA runtime that knows nothing of libpinned. bench_preload.py starts it.
+// Usage: jobs JOB BYTES. It prints one figure.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+static void check(cudaError_t error)
+{
+	if (error == cudaSuccess)
+		return;
+	fprintf(stderr, "jobs: %s\n", cudaGetErrorString(error));
+	exit(1);
+}
+
+template <class Work> static double median_seconds(int rounds, Work work)
+{
+	std::vector<double> samples;
+
+	for (int round = 0; round < rounds; round++) {
+		auto start = std::chrono::steady_clock::now();
+
+		work();
+		samples.push_back(
+			std::chrono::duration<double>(std::chrono::steady_clock::now() - start)
+				.count());
+	}
+	std::sort(samples.begin(), samples.end());
+	return samples[samples.size() / 2];
+}
+
+static __global__ void nothing()
+{
+}
+
+static double pin(size_t size)
+{
+	void *block;
+
+	return median_seconds(1, [&] { check(cudaHostAlloc(&block, size, 0)); });
+}
+
+static double pair(size_t size)
+{
+	return median_seconds(size < (1 << 20) ? 2001 : 21, [&] {
+		void *block;
+
+		check(cudaHostAlloc(&block, size, 0));
+		check(cudaFreeHost(block));
+	});
+}
+
+static double launch()
+{
+	const int batch = 500;
+	double seconds = median_seconds(101, [] {
+		for (int i = 0; i < batch; i++)
+			nothing<<<1, 1>>>();
+		check(cudaDeviceSynchronize());
+	});
+
+	return seconds / batch;
+}
+
+static double pin_mapping(size_t size, bool shared)
+{
+	int fd = shared ? open("/dev/shm", O_TMPFILE | O_RDWR, 0600) : -1;
+	void *memory = MAP_FAILED;
+
+	if (!shared || !ftruncate(fd, size))
+		memory = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+			      shared ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS, fd, 0);
+	if (memory == MAP_FAILED) {
+		perror("jobs: mapping");
+		exit(1);
+	}
+	return median_seconds(1, [&] { check(cudaHostRegister(memory, size, 0)); });
+}
+
+int main(int argc, char **argv)
+{
+	std::string job = argc == 3 ? argv[1] : "";
+	size_t size = argc == 3 ? strtoull(argv[2], nullptr, 10) : 0;
+	void *first;
+
+	// Starting CUDA is not measured, and neither is the driver's first slab of small blocks.
+	check(cudaHostAlloc(&first, 64, 0));
+	if (job == "pin")
+		printf("%g\n", pin(size));
+	else if (job == "pair")
+		printf("%g\n", pair(size));
+	else if (job == "launch")
+		printf("%g\n", launch());
+	else if (job == "shm" || job == "private")
+		printf("%g\n", pin_mapping(size, job == "shm"));
+	else
+		return 2;
+	return 0;
+}
