@@ -11,43 +11,6 @@
 
 #define CHUNK_MAX (8 * MIB)
 #define CHUNKS_WANTED 16
-/* Left for the rest of the process, and for the page tables of the kernel and the driver. */
-#define MARGIN (16 * MIB)
-#define MARGIN_SHARE 200
-/* Another process may be using up the same limit, so a long job looks again this often. */
-#define RECHECK_EVERY (128 * MIB)
-
-/* Ordinary memory that has passed the check but is not yet faulted. */
-static _Atomic size_t promised;
-static pthread_once_t promised_once = PTHREAD_ONCE_INIT;
-
-static void promised_forget(void)
-{
-	promised = 0;
-}
-
-static void promised_setup(void)
-{
-	pthread_atfork(NULL, NULL, promised_forget);
-}
-
-static void budget_less(const struct budget *budget, size_t others, struct headroom *room)
-{
-	limits_memory(budget->cgroups, budget->topology, room);
-	room->available = sub_or_zero(room->available, MARGIN + others);
-	room->available = round_down(room->available - room->available / MARGIN_SHARE, HUGE_PAGE);
-}
-
-void budget_read(const struct budget *budget, struct headroom *room)
-{
-	budget_less(budget, promised, room);
-}
-
-int budget_error(size_t size, const struct headroom *room)
-{
-	return error_set(ENOMEM, "%s is wanted and %s is available under %s", SIZE_TEXT(size),
-			 SIZE_TEXT(room->available), room->limit);
-}
 
 static bool fault_is_ordinary(const struct fault *fault)
 {
@@ -134,16 +97,6 @@ static size_t range_make_huge(const struct fault *fault, size_t at, size_t size)
 	return huge;
 }
 
-static int fault_recheck(const struct fault *fault)
-{
-	struct headroom room;
-
-	limits_memory(fault->budget->cgroups, fault->budget->topology, &room);
-	return room.available < sub_or_zero(fault->promised, RECHECK_EVERY / 2) + MARGIN / 2 ?
-		       ENOMEM :
-		       0;
-}
-
 static void fault_chunk(struct job *job, size_t step)
 {
 	struct fault *fault = container_of(job, struct fault, job);
@@ -153,24 +106,22 @@ static void fault_chunk(struct job *job, size_t step)
 
 	if (fault->failure)
 		return;
-	if (!err && ordinary && at && at % RECHECK_EVERY == 0)
-		err = fault_recheck(fault);
+	if (!err && !permit_holds(&fault->permit, size))
+		err = ENOMEM;
 	if (!err && ordinary && fault->want_huge)
 		fault->huge_bytes += range_make_huge(fault, at, size);
 	if (!err)
 		err = range_populate(fault, at, size);
 
-	if (err) {
+	if (err)
 		fault->failure = err;
-	} else if (ordinary) {
-		fault->promised -= size;
-		promised -= size;
-	}
+	else
+		permit_spend(&fault->permit, size);
 }
 
 int fault_begin(struct fault *fault)
 {
-	struct headroom room;
+	int err;
 
 	fault->chunk = fault->store ? store_grain(fault->store->kind) : CHUNK_MAX;
 	while (fault->chunk < CHUNK_MAX && fault->chunk * CHUNKS_WANTED < fault->size)
@@ -185,13 +136,9 @@ int fault_begin(struct fault *fault)
 		return 0;
 	}
 
-	pthread_once(&promised_once, promised_setup);
-	budget_less(fault->budget, atomic_fetch_add(&promised, fault->size), &room);
-	if (fault->size > room.available) {
-		promised -= fault->size;
-		return budget_error(fault->size, &room);
-	}
-	fault->promised = fault->size;
+	err = permit_get(&fault->permit, fault->budget, fault->size, fault->cancel);
+	if (err)
+		return err;
 
 	/* Elsewhere, huge pages are not 2 MiB. */
 	fault->want_huge &= (size_t)getpagesize() == SMALL_PAGE;
@@ -200,15 +147,14 @@ int fault_begin(struct fault *fault)
 	if (!fault->can_collapse)
 		madvise(fault->addr, fault->size,
 			fault->want_huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
-	/* If a write gets a huge page, it zeroes that under the file's lock, one thread at a time.
-	 */
+	/* A write that gets a huge page zeroes it under the file's lock, one thread at a time. */
 	fault->collapse_first = fault->can_collapse && !page_faults_huge(fault, 0);
 	return 0;
 }
 
 int fault_end(struct fault *fault)
 {
-	promised -= fault->promised;
+	permit_end(&fault->permit);
 	switch (atomic_load(&fault->failure)) {
 	case 0:
 		return 0;

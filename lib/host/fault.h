@@ -7,13 +7,7 @@
 
 #include "base/workers.h"
 #include "host/store.h"
-#include "sys/limits.h"
-
-/* What ordinary memory is measured against. */
-struct budget {
-	const struct cgroups *cgroups;
-	const struct topology *topology;
-};
+#include "sys/budget.h"
 
 struct fault {
 	char *addr;
@@ -30,15 +24,12 @@ struct fault {
 	struct job job;
 	size_t chunk;
 	bool can_collapse, collapse_first;
-	_Atomic size_t promised, huge_bytes;
+	struct permit permit;
+	_Atomic size_t huge_bytes;
 	atomic_int failure;
 };
 
-/* Ordinary memory that may be faulted now, less a margin and what other threads are faulting. */
-void budget_read(const struct budget *budget, struct headroom *room);
-int budget_error(size_t size, const struct headroom *room);
-
-/* Checks the budget and sets up @fault->job, which the caller has run and then ends. */
+/* Gets a permit and sets up @fault->job, which the caller has run and then ends. */
 int fault_begin(struct fault *fault);
 int fault_end(struct fault *fault);
 

@@ -44,10 +44,14 @@ int mapping_reserve(size_t size, size_t align, char **addr)
 /* A hugetlb reservation would outlast a failed growth. Faulting reports a shortage anyway. */
 int mapping_place(char *addr, size_t size, const struct store *store, uint64_t offset)
 {
-	if (mmap(addr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED | MAP_NORESERVE,
-		 store->fd, (off_t)offset) == MAP_FAILED)
+	/* After mlockall(MCL_FUTURE), mmap() would fault all that is accessible, past any limit. */
+	int access = PROT_READ | PROT_WRITE,
+	    first = store->kind == STORE_SHMEM ? PROT_NONE : access;
+
+	if (mmap(addr, size, first, MAP_SHARED | MAP_FIXED | MAP_NORESERVE, store->fd,
+		 (off_t)offset) == MAP_FAILED)
 		return error_errno("mmap");
-	return 0;
+	return first != access && mprotect(addr, size, access) ? error_errno("mprotect") : 0;
 }
 
 /* A child forked meanwhile never gets here, since it cannot use CUDA. */

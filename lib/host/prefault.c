@@ -18,7 +18,7 @@
 #include "base/workers.h"
 #include "gpu/driver.h"
 #include "sys/advice.h"
-#include "sys/limits.h"
+#include "sys/budget.h"
 #include "sys/mappings.h"
 #include "sys/mempolicy.h"
 
@@ -36,6 +36,8 @@ struct prefault {
 	int node; /* for pages that have no policy; -1 for anywhere */
 	bool want_huge;
 	struct workers workers;
+	struct budget budget;
+	struct permit permit;
 };
 
 /* The faulting of one mapping. */
@@ -48,6 +50,7 @@ struct sweep {
 	bool collapse;
 	int node; /* -1 leaves the choice to the policy */
 	pthread_t caller;
+	struct permit *permit;
 	atomic_int failure;
 };
 
@@ -124,6 +127,8 @@ static void sweep_step(struct job *job, size_t step)
 	err = populate(sweep, mapping->start + (from - sweep->aligned), to - from);
 	if (err)
 		sweep->failure = err;
+	else if (!mapping->hugetlb)
+		permit_spend(sweep->permit, to - from);
 }
 
 /*
@@ -193,7 +198,8 @@ static int mapping_fault(struct prefault *prefault, const struct memory_mapping 
 	struct sweep sweep = { .mapping = *mapping,
 			       .aligned = mapping->start,
 			       .step_size = HUGE_PAGE,
-			       .caller = pthread_self() };
+			       .caller = pthread_self(),
+			       .permit = &prefault->permit };
 	enum mempolicy policy = mempolicy_at((void *)mapping->start);
 	size_t size = mapping->end - mapping->start;
 	/* Collapsed pages would all land on the node of each piece's first page. */
@@ -226,24 +232,30 @@ static int mapping_fault(struct prefault *prefault, const struct memory_mapping 
 }
 
 /* Refusing now keeps the OOM killer from ending a job that could have handled an error. */
-static int room_check(const struct prefault *prefault, const struct memory_mapping *mappings,
-		      size_t count)
+static int prefault_permit(struct prefault *prefault, const struct memory_mapping *mappings,
+			   size_t count)
 {
 	size_t size = 0, wanted = 0, absent;
 	struct headroom room;
+	cpu_set_t cpus;
 
-	limits_memory(&prefault->cgroups, &prefault->topology, &room);
+	prefault->budget = (struct budget){ &prefault->cgroups, &prefault->topology };
+	budget_read(&prefault->budget, &room);
 	for (size_t i = 0; i < count; i++)
-		size += mappings[i].end - mappings[i].start;
-	for (size_t i = 0; size > room.available && wanted <= room.available && i < count; i++) {
+		size += mappings[i].hugetlb ? 0 : mappings[i].end - mappings[i].start;
+	/* Counting what is absent takes time, which is spent only near a limit. */
+	for (size_t i = 0; size > room.available / 8 && wanted <= room.available && i < count;
+	     i++) {
 		if (!mappings[i].hugetlb && mappings_absent(mappings[i].start, mappings[i].end,
 							    room.available + 1, &absent))
 			wanted += absent;
 	}
-	if (wanted <= room.available)
-		return 0;
-	return error_set(ENOMEM, "%s is wanted and %s is available under %s", SIZE_TEXT(size),
-			 SIZE_TEXT(room.available), room.limit);
+	if (wanted > room.available)
+		return budget_error(size, &room);
+	topology_cpus(&prefault->topology, prefault->node, &cpus);
+	permit_use_cpus(&prefault->permit, &cpus, limits_cpus(&prefault->cgroups),
+			prefault->threads);
+	return permit_get(&prefault->permit, &prefault->budget, wanted ?: size, NULL);
 }
 
 /* The named node, else the GPU's, else the caller's. No context is created. */
@@ -262,7 +274,7 @@ static int node_choose(const struct topology *topology, const struct settings *s
 static int mappings_fault(const struct memory_mapping *mappings, size_t count, size_t absent,
 			  const struct settings *settings)
 {
-	struct prefault *prefault = malloc(sizeof(*prefault));
+	struct prefault *prefault = calloc(1, sizeof(*prefault));
 	int err;
 
 	if (!prefault)
@@ -279,10 +291,11 @@ static int mappings_fault(const struct memory_mapping *mappings, size_t count, s
 			      settings->backend != PINNED_BACKEND_PAGES &&
 			      (size_t)getpagesize() == SMALL_PAGE && !advise(0, 0, MADV_COLLAPSE);
 
-	err = room_check(prefault, mappings, count);
+	err = prefault_permit(prefault, mappings, count);
 	workers_init(&prefault->workers);
 	for (size_t i = 0; i < count && !err; i++)
 		err = mapping_fault(prefault, &mappings[i]);
+	permit_end(&prefault->permit);
 	workers_destroy(&prefault->workers);
 	free(prefault);
 	return err;

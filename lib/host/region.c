@@ -8,22 +8,6 @@
 #include "host/host.h"
 #include "host/mapping.h"
 
-static void workers_prepare(struct host *host, const struct settings *settings,
-			    const struct placement *placement)
-{
-	unsigned int threads = (unsigned int)settings->threads;
-	cpu_set_t cpus;
-
-	topology_cpus(&placement->topology, placement->node, &cpus);
-	if (settings->threads == SETTING_AUTO) {
-		unsigned int count = (unsigned int)CPU_COUNT(&cpus);
-		unsigned int quota = limits_cpus(&host->cgroups);
-
-		threads = MIN(MIN(count ?: AUTO_THREADS_MAX, quota), AUTO_THREADS_MAX);
-	}
-	workers_configure(&host->workers, threads, &cpus);
-}
-
 static void fault_submit(struct host *host, struct fault *fault)
 {
 	if (workers_submit(&host->workers, &fault->job))
@@ -76,7 +60,15 @@ void region_bind(struct host *host, const struct placement *placement, const str
 int region_fault(struct host *host, const struct settings *settings,
 		 const struct placement *placement, struct fault *fault)
 {
-	workers_prepare(host, settings, placement);
+	unsigned int threads = (unsigned int)settings->threads, quota = limits_cpus(&host->cgroups);
+	cpu_set_t cpus;
+
+	topology_cpus(&placement->topology, placement->node, &cpus);
+	if (settings->threads == SETTING_AUTO)
+		threads = MIN(MIN((unsigned int)CPU_COUNT(&cpus) ?: AUTO_THREADS_MAX, quota),
+			      AUTO_THREADS_MAX);
+	workers_configure(&host->workers, threads, &cpus);
+	permit_use_cpus(&fault->permit, &cpus, quota, threads);
 	return fault_run(host, fault);
 }
 

@@ -5,13 +5,8 @@
  * size to schedulers and to the OOM killer. Dropping page tables loses no data: the file
  * keeps the page, and a registration holds it by its physical address.
  */
-#include <sys/mman.h>
-
 #include "host/host.h"
-
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23
-#endif
+#include "sys/advice.h"
 
 /* Where the first grain of @extent is resident, followed by the others. NULL if not tracked. */
 static _Atomic uintptr_t *extent_places(const struct extent *extent)

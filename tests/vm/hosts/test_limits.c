@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT
 /* Real cgroups, seccomp filters and resource limits: an error or a fallback, never a signal. */
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
@@ -117,6 +118,60 @@ static void pools_growing_at_once_share_the_limit(void **state)
 	memory_limit(LIMIT);
 	threads_run(4, pool_ask_for_half, &served);
 	assert_cmp(served, ==, 1);
+}
+
+#define RANKS 8
+#define RANK_BYTES (96 * MIB)
+
+struct ranks {
+	pthread_barrier_t step;
+	atomic_int started, served;
+};
+
+static void rank_run(void *arg)
+{
+	struct ranks *ranks = arg;
+	struct pinned_pool *pool;
+	void *block;
+	int err;
+
+	if (ranks->started++ % 2)
+		assert_ok(user_become(USER, false));
+	pool = host_pool("cuda:off");
+	pthread_barrier_wait(&ranks->step);
+	err = pinned_alloc(pool, RANK_BYTES, &block);
+	assert_that(!err || err == -ENOMEM);
+	ranks->served += !err;
+	pthread_barrier_wait(&ranks->step);
+}
+
+static void of_eight_processes_four_are_served_and_four_refused(void **state)
+{
+	struct ranks *ranks = mmap(NULL, sizeof(*ranks), PROT_READ | PROT_WRITE,
+				   MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	pthread_barrierattr_t shared;
+	pid_t children[RANKS];
+
+	pthread_barrierattr_init(&shared);
+	pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
+	pthread_barrier_init(&ranks->step, &shared, RANKS);
+	memory_limit(RANK_BYTES * 19 / 4);
+	for (int i = 0; i < RANKS; i++)
+		children[i] = child_start(rank_run, ranks);
+	for (int i = 0; i < RANKS; i++)
+		child_join(children[i]);
+	assert_cmp(ranks->served, ==, 4);
+}
+
+static void a_process_that_locks_all_its_memory_is_refused_too(void **state)
+{
+	struct pinned_pool *pool = host_pool("cuda:off,threads:1");
+	void *block;
+
+	memory_limit(LIMIT);
+	assert_that(!mlockall(MCL_FUTURE));
+	assert_error(pinned_alloc(pool, 2 * LIMIT, &block), ENOMEM, "256 MiB");
+	block_new(pool, LIMIT / 4);
 }
 
 static void reserved_pages_are_outside_the_memory_limit(void **state)
@@ -277,6 +332,8 @@ int main(void)
 		host_test(clean_page_cache_is_not_in_the_way),
 		host_test(growing_up_to_the_limit_ends_in_an_error),
 		host_test(pools_growing_at_once_share_the_limit),
+		host_test(of_eight_processes_four_are_served_and_four_refused),
+		host_test(a_process_that_locks_all_its_memory_is_refused_too),
 		host_test(reserved_pages_are_outside_the_memory_limit),
 		host_test(a_hugetlb_limit_gives_no_sigbus),
 		host_test(a_hugetlb_limit_out_of_sight_gives_no_sigbus),

@@ -1,0 +1,127 @@
+// SPDX-License-Identifier: MIT
+#include "sys/budget.h"
+
+#include "base/error.h"
+#include "base/size.h"
+
+/* Left for the rest of the process, and for the page tables of the kernel and the driver. */
+#define MARGIN (16 * MIB)
+#define MARGIN_SHARE 200
+/* Programs that post no claims may be using up the same limit, so it is read again this often. */
+#define RECHECK_BYTES (128 * MIB)
+#define RECHECK_NS (1000 * NS_PER_MS)
+
+#define POLL_NS NS_PER_MS
+/* How long to wait for memory while those ahead make no progress, and how long in all. */
+#define MEMORY_PATIENCE_NS (2000 * NS_PER_MS)
+#define MEMORY_WAIT_MAX_NS (60000 * NS_PER_MS)
+/* The same for CPUs. In all, that is about the time which cudaHostAlloc() would take. */
+#define CPU_PATIENCE_NS (100 * NS_PER_MS)
+#define CPU_WAIT_MAX_NS(size) ((size) / 2)
+/* A smaller fault is over before a turn would come. */
+#define TURNS_FROM (256 * MIB)
+
+/* Claims from before this have been waited for in vain: their process is stopped, or lies. */
+static _Atomic uint64_t stale_before_us;
+
+void budget_read(const struct budget *budget, struct headroom *room)
+{
+	limits_memory(budget->cgroups, budget->topology, room);
+	room->available = sub_or_zero(room->available, MARGIN);
+	room->available = round_down(room->available - room->available / MARGIN_SHARE, HUGE_PAGE);
+}
+
+int budget_error(size_t size, const struct headroom *room)
+{
+	return error_set(ENOMEM, "%s is wanted and %s is available under %s", SIZE_TEXT(size),
+			 SIZE_TEXT(room->available), room->limit);
+}
+
+void permit_use_cpus(struct permit *permit, const cpu_set_t *cpus, unsigned int quota,
+		     unsigned int threads)
+{
+	uint64_t hash = 0;
+
+	for (unsigned int cpu = 0; cpu < CPU_SETSIZE; cpu++)
+		hash = CPU_ISSET(cpu, cpus) ? hash_bits(hash + cpu + 1, 32) : hash;
+	permit->cpus = MIN((unsigned int)CPU_COUNT(cpus), quota);
+	permit->claim.threads = MIN(threads, permit->cpus);
+	permit->claim.cpus_tag = (uint8_t)hash;
+}
+
+static int permit_wait(const struct permit *permit, size_t size, const atomic_bool *cancel)
+{
+	const struct claim *claim = &permit->claim;
+	uint64_t start = clock_ns(), progress = start, least = UINT64_MAX;
+
+	for (;; sleep_ns(POLL_NS)) {
+		/* In this order, pages that are faulted meanwhile count twice rather than never. */
+		struct queue ahead = claims_ahead(claim, stale_before_us);
+		uint64_t now = clock_ns();
+		struct headroom room;
+
+		budget_read(permit->budget, &room);
+		if (size > room.available)
+			return budget_error(size, &room);
+		if (cancel && *cancel)
+			return error_set(ECANCELED, "the reserve was stopped");
+		if (ahead.bytes < least) {
+			least = ahead.bytes;
+			progress = now;
+		}
+		if (size + ahead.bytes <= room.available) {
+			if (!claim->threads || ahead.threads + claim->threads <= permit->cpus ||
+			    now - progress > CPU_PATIENCE_NS || now - start > CPU_WAIT_MAX_NS(size))
+				return 0;
+		} else if (now - progress > MEMORY_PATIENCE_NS ||
+			   now - start > MEMORY_WAIT_MAX_NS) {
+			stale_before_us = start / NS_PER_US;
+			return 0;
+		}
+	}
+}
+
+int permit_get(struct permit *permit, const struct budget *budget, size_t size,
+	       const atomic_bool *cancel)
+{
+	int err;
+
+	if (size < TURNS_FROM || cancel)
+		permit->claim.threads = 0;
+	permit->budget = budget;
+	claim_post(&permit->claim, size);
+	err = permit_wait(permit, size, cancel);
+	if (err)
+		permit_end(permit);
+	permit->checked_ns = clock_ns();
+	return err;
+}
+
+bool permit_holds(struct permit *permit, size_t size)
+{
+	struct headroom room;
+	size_t remaining;
+
+	if (!permit->budget || ((permit->unchecked += size) <= RECHECK_BYTES &&
+				clock_ns() < permit->checked_ns + RECHECK_NS))
+		return true;
+	permit->unchecked = 0;
+	permit->checked_ns = clock_ns();
+	limits_memory(permit->budget->cgroups, permit->budget->topology, &room);
+	/* Other threads' steps may be in the usage already, and still be in the claim. */
+	remaining = sub_or_zero(permit->claim.remaining, RECHECK_BYTES / 2);
+	return room.available >= MAX(remaining, MIN(size, permit->claim.remaining)) + MARGIN / 2;
+}
+
+void permit_spend(struct permit *permit, size_t size)
+{
+	if (permit->budget)
+		claim_reduce(&permit->claim, size);
+}
+
+void permit_end(struct permit *permit)
+{
+	if (permit->budget)
+		claim_withdraw(&permit->claim);
+	permit->budget = NULL;
+}

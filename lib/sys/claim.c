@@ -1,0 +1,129 @@
+// SPDX-License-Identifier: MIT
+#include "sys/claim.h"
+
+#include <fcntl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/*
+ * Each thread id has a slot of two halves. A claim's lock starts in the first half, at the
+ * microsecond when it was posted, which wraps. It ends in the second, at a number that is made of
+ * what remains, the tag and the threads. Unlocking either end changes that in one step.
+ *
+ * Processes of different releases read each other's claims, so this layout must stay.
+ */
+#define HALF ((uint64_t)1 << 40)
+#define SLOT (2 * HALF)
+#define THREADS_BITS 9
+#define TAG_BITS 8
+#define REMAINING_SHIFT (TAG_BITS + THREADS_BITS)
+#define CLAIMS_MAX 512
+
+static int lock_range(int fd, short type, uint64_t start, uint64_t end)
+{
+	struct flock lock = { .l_type = type,
+			      .l_start = (off_t)start,
+			      .l_len = (off_t)(end - start) };
+
+	return start < end ? fcntl(fd, F_OFD_SETLK, &lock) : 0;
+}
+
+static uint64_t claim_end(const struct claim *claim, size_t remaining)
+{
+	uint64_t units = MIN(howmany(remaining, HUGE_PAGE), (HALF >> REMAINING_SHIFT) - 2);
+
+	return claim->slot + HALF +
+	       (units << REMAINING_SHIFT | (uint64_t)claim->cpus_tag << THREADS_BITS |
+		claim->threads);
+}
+
+/*
+ * Until it has its time, which is odd, a claim counts as ahead of all. So of two that are
+ * posted at once, the later one always sees the earlier, as in Lamport's bakery.
+ */
+void claim_post(struct claim *claim, size_t size)
+{
+	claim->remaining = size;
+	claim->slot = (uint64_t)syscall(SYS_gettid) * SLOT;
+	claim->fd = open("/proc/meminfo", O_RDONLY | O_CLOEXEC);
+	if (claim->fd < 0)
+		return;
+	lock_range(claim->fd, F_RDLCK, claim->slot, claim_end(claim, size));
+	claim->posted_us = clock_ns() / NS_PER_US | 1;
+	lock_range(claim->fd, F_UNLCK, claim->slot, claim->slot + claim->posted_us % HALF);
+	/* Whoever posts after we have looked must get a later time. */
+	while (clock_ns() / NS_PER_US <= claim->posted_us)
+		continue;
+}
+
+void claim_reduce(struct claim *claim, size_t size)
+{
+	size_t before = claim->remaining;
+
+	while (!atomic_compare_exchange_weak(&claim->remaining, &before, sub_or_zero(before, size)))
+		continue;
+	if (claim->fd >= 0)
+		lock_range(claim->fd, F_UNLCK, claim_end(claim, sub_or_zero(before, size)),
+			   claim->slot + SLOT - 1);
+}
+
+void claim_withdraw(struct claim *claim)
+{
+	if (claim->fd < 0)
+		return;
+	/* Closing is not enough, if a child was forked meanwhile. */
+	lock_range(claim->fd, F_UNLCK, claim->slot, claim->slot + SLOT - 1);
+	close(claim->fd);
+	claim->fd = -1;
+}
+
+static bool claim_comes_after(const struct claim *claim, uint64_t slot, uint64_t time,
+			      uint64_t since_us)
+{
+	uint64_t lead = (claim->posted_us - time) % HALF;
+
+	if (!time)
+		return true;
+	return lead ? lead < HALF / 2 && claim->posted_us - lead >= since_us : slot < claim->slot;
+}
+
+static void queue_add(struct queue *queue, const struct claim *claim, const struct flock *lock,
+		      uint64_t since_us)
+{
+	uint64_t slot = round_down((uint64_t)lock->l_start, SLOT),
+		 time = (uint64_t)lock->l_start - slot;
+	uint64_t end = time + (uint64_t)lock->l_len - HALF;
+
+	if (end >= HALF || !(end >> REMAINING_SHIFT) ||
+	    !claim_comes_after(claim, slot, time, since_us))
+		return;
+	queue->bytes += (end >> REMAINING_SHIFT) * HUGE_PAGE;
+	if ((uint8_t)(end >> THREADS_BITS) == claim->cpus_tag)
+		queue->threads += end % (1 << THREADS_BITS);
+}
+
+/* The kernel names any one lock in a range, so each that is found leaves two ranges to search. */
+struct queue claims_ahead(const struct claim *claim, uint64_t since_us)
+{
+	struct {
+		off_t first, last;
+	} ranges[CLAIMS_MAX + 1] = { { 0, INT64_MAX - 1 } };
+	struct queue queue = { 0 };
+
+	for (size_t count = claim->fd >= 0, found = 0; count && found < CLAIMS_MAX;) {
+		typeof(ranges[0]) range = ranges[--count];
+		struct flock lock = { .l_type = F_WRLCK,
+				      .l_start = range.first,
+				      .l_len = range.last - range.first + 1 };
+
+		if (fcntl(claim->fd, F_OFD_GETLK, &lock) || lock.l_type == F_UNLCK)
+			continue;
+		found++;
+		queue_add(&queue, claim, &lock, since_us);
+		if (lock.l_start > range.first)
+			ranges[count++] = (typeof(range)){ range.first, lock.l_start - 1 };
+		if (lock.l_len && lock.l_len <= range.last - lock.l_start)
+			ranges[count++] = (typeof(range)){ lock.l_start + lock.l_len, range.last };
+	}
+	return queue;
+}
