@@ -53,27 +53,30 @@ int pinned_find(struct pinned_pool *pool, const void *ptr, void **base, size_t *
 	return err;
 }
 
-/* Without the lock, only for a simple block. */
-static inline struct pinned_block_info block_describe(const struct block *block, void *data)
+/*
+ * Without the lock, only for a simple block. It writes field by field, since copying
+ * a struct that was just built on the stack stalls for longer than the look-up takes.
+ */
+static inline void block_describe(const struct block *block, void *data,
+				  struct pinned_block_info *info)
 {
-	return (struct pinned_block_info){
-		.size = sizeof(struct pinned_block_info),
-		.ptr = (void *)block_addr(block),
-		.requested_bytes = __atomic_load_n(&block->requested, __ATOMIC_RELAXED),
-		.allocated_bytes = block->size,
-		.stream = stream_is_legacy(block->handle) ? NULL : block->handle,
-		.data = data,
-	};
+	info->size = sizeof(*info);
+	info->ptr = (void *)block_addr(block);
+	info->requested_bytes = __atomic_load_n(&block->requested, __ATOMIC_RELAXED);
+	info->allocated_bytes = block->size;
+	info->stream = stream_is_legacy(block->handle) ? NULL : block->handle;
+	info->data = data;
+	info->pending = false;
 }
 
 static int query_locked(struct pinned_pool *pool, uintptr_t addr, struct pinned_block_info *out)
 {
 	struct block *block = block_lookup(&pool->blocks, addr, SIZE_MAX);
-	struct pinned_block_info info;
+	struct pinned_block_info info = { 0 };
 
 	if (!block || block_state(block) == BLOCK_IDLE)
 		return error_set(ENOENT, "no live block of the pool starts at that address");
-	info = block_describe(block, block->data);
+	block_describe(block, block->data, &info);
 	return sized_write(out, &info, sizeof(info));
 }
 
@@ -89,7 +92,7 @@ int pinned_block_query(struct pinned_pool *pool, const void *ptr, struct pinned_
 	if (unlikely(!block || atomic_load(&block->tag) != (addr | BLOCK_SIMPLE) || !info ||
 		     info->size != sizeof(*info)))
 		return LOCKED(&pool->monitor, query_locked(pool, addr, info));
-	*info = block_describe(block, NULL);
+	block_describe(block, NULL, info);
 	return 0;
 }
 
@@ -115,9 +118,10 @@ struct walk {
 
 static void walk_visit(struct block *block, void *arg)
 {
-	struct pinned_block_info info = block_describe(block, block->data);
+	struct pinned_block_info info = { 0 };
 	const struct walk *walk = arg;
 
+	block_describe(block, block->data, &info);
 	/* An idle block that waits for nothing is in a thread's cache. */
 	info.pending = block_state(block) == BLOCK_IDLE;
 	if (!info.pending || block->use_count)
