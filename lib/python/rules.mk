@@ -48,3 +48,8 @@ bench: bench-python
 bench-python: python-env python-site
 	@PYTHON=$(PYTHON) tools/dev/install-pips.sh $(VENV) transformers
 	$(PY_ENV) $(GPU_PYTHON) tools/bench/python/bench.py $(BENCH_PYTHON_ARGS)
+
+.PHONY: bench-regions
+bench: bench-regions
+bench-regions: python-env python-site
+	$(PY_ENV) $(GPU_PYTHON) tools/bench/python/regions.py $(BENCH_REGIONS_ARGS)

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """The examples run on a GPU where there is one, and otherwise on the CPU."""
 
+import os
 import re
 
 import pytest
@@ -18,11 +19,24 @@ def test_training_loop():
     assert last < first / 2
 
 
-def test_two_ranks():
+def on_two_ranks(example, *arguments):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    first, *_, last = losses(python(*launcher, *local, EXAMPLES / "train_distributed.py"))
+    return python(*launcher, *local, EXAMPLES / example, *arguments)
+
+
+def test_two_ranks():
+    first, *_, last = losses(on_two_ranks("train_distributed.py"))
     assert last < first / 2
+
+
+def test_kv_cache_is_found_after_a_crash(region_dir):
+    with pytest.raises(AssertionError, match="SIGKILL"):
+        on_two_ranks("kv_cache.py", "--crash")
+    output = on_two_ranks("kv_cache.py")
+    assert "computed" not in output
+    assert output.count("found 32 blocks, 0 wrong") == 2
+    assert os.listdir(region_dir) == []
 
 
 def snippets():

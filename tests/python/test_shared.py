@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 import multiprocessing
 import os
+import signal
 
 import numpy as np
 import pinned
@@ -51,3 +52,59 @@ def test_bad_input_is_named(pool):
         region.array(1, offset=region.size - 7)
     with open(__file__) as file, pytest.raises((ValueError, OSError), match=r"\w+ \w+"):
         pinned.SharedRegion.from_fd(file.fileno())
+
+
+def fill_and_die():
+    region = pinned.SharedRegion.open("kv", 6 * MiB, record=3 * MiB, background=True)
+    assert region.created and region.label is None
+    region.array(4, np.int32, offset=3 * MiB)[:] = 7
+    region.label = "modèle-x"
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_named_region_survives_its_holder(region_dir):
+    child = multiprocessing.get_context("spawn").Process(target=fill_and_die)
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL
+
+    pool = pinned.Pool(cuda="off")
+    region = pinned.SharedRegion.open("kv", pool=pool)
+    assert (region.name, region.created, region.label) == ("kv", False, "modèle-x")
+    assert (region.size, region.ready_bytes, region.record) == (6 * MiB, 6 * MiB, 3 * MiB)
+    with pytest.raises(FileExistsError, match="6 MiB"):
+        pinned.SharedRegion.open("kv", MiB, pool=pool)
+    pinned.SharedRegion.unlink("kv", pool=pool)
+    with pytest.raises(FileNotFoundError, match="kv"):
+        pinned.SharedRegion.open("kv", pool=pool)
+    assert region.array(5, np.int32, offset=3 * MiB).tolist() == [7, 7, 7, 7, 0]
+    region.label = None
+    assert region.label is None
+
+
+def test_waiting_for_a_region_with_no_name(pool):
+    region = pinned.SharedRegion(130 * MiB, record=MiB, background=True, pool=pool)
+    while not region.wait(129 * MiB, timeout=0):
+        pass
+    assert region.ready_bytes >= 2 * MiB
+    assert region.wait() and region.ready_bytes == region.size == 130 * MiB
+    with pytest.raises(ValueError, match="pass the end"):
+        region.wait(region.size + 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "error", "message"),
+    [
+        ("kv\0x", {}, ValueError, "NUL"),
+        ("../kv", {}, ValueError, "letters"),
+        (None, {}, TypeError, "str"),
+        ("kv", {"size": 0}, ValueError, "size"),
+        ("kv", {"record": -1}, ValueError, "record"),
+        ("kv", {"mode": 660}, ValueError, "0660"),
+        ("kv", {"size": 1 << 45}, MemoryError, "available"),
+    ],
+)
+def test_bad_requests_for_a_named_region(region_dir, name, options, error, message):
+    with pytest.raises(error, match=message):
+        pinned.SharedRegion.open(name, **{"size": MiB} | options, pool=pinned.Pool(cuda="off"))
+    assert os.listdir(region_dir) == []

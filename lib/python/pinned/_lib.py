@@ -15,6 +15,7 @@ LIBRARY = NATIVE / "lib" / "libpinned.so"
 
 HOST = -1
 BACKGROUND = 1 << 0
+INTERLEAVE = 1 << 1
 IO_DURABLE = 1 << 3
 
 
@@ -51,6 +52,26 @@ class Stats(ctypes.Structure):
         ("locked", ctypes.c_bool),
         ("fallbacks", ctypes.c_uint16),
         ("reserve_error", ctypes.c_int32),
+    ]
+
+
+class SharedOptions(ctypes.Structure):
+    _fields_ = [
+        ("size", c_size_t),
+        ("record_bytes", c_size_t),
+        ("flags", ctypes.c_uint32),
+        ("mode", ctypes.c_uint32),
+    ]
+
+
+class SharedInfo(ctypes.Structure):
+    _fields_ = [
+        ("size", c_size_t),
+        ("ready_bytes", c_size_t),
+        ("record_bytes", c_size_t),
+        ("piece_bytes", c_size_t),
+        ("label", ctypes.c_char * 256),
+        ("created", ctypes.c_bool),
     ]
 
 
@@ -113,6 +134,7 @@ trim = _checked("trim", c_void_p, c_size_t)
 alloc = _checked("alloc", c_void_p, c_size_t, _out)
 alloc_async = _checked("alloc_async", c_void_p, c_size_t, c_void_p, _out)
 free = _checked("free", c_void_p, c_void_p)
+record_stream = _checked("record_stream", c_void_p, c_void_p, c_void_p)
 record_work = _checked("record_work", c_void_p, c_void_p, c_void_p)
 _wait = _plain("wait", c_int, c_void_p, c_void_p, c_int)
 
@@ -122,6 +144,11 @@ shared_import = _checked("shared_import", c_void_p, c_int, _out)
 shared_data = _plain("shared_data", c_void_p, c_void_p)
 shared_size = _plain("shared_size", c_size_t, c_void_p)
 shared_close = _checked("shared_close", c_void_p)
+shared_open = _checked("shared_open", c_void_p, c_char_p, c_size_t, POINTER(SharedOptions), _out)
+shared_unlink = _checked("shared_unlink", c_void_p, c_char_p)
+shared_wait = _plain("shared_wait", c_int, c_void_p, c_size_t, c_size_t, c_int)
+shared_query = _checked("shared_query", c_void_p, POINTER(SharedInfo))
+shared_set_label = _checked("shared_set_label", c_void_p, c_char_p)
 
 io_read = _checked("io_read", c_void_p, POINTER(IoRange), c_size_t, POINTER(IoOptions), _out)
 io_write = _checked("io_write", c_void_p, POINTER(IoRange), c_size_t, POINTER(IoOptions), _out)
@@ -151,6 +178,15 @@ def unsigned(value: SupportsIndex, name: str, bits: int = 64) -> int:
     if not 0 <= number < 1 << bits:
         raise ValueError(f"{name} must be from 0 to 2**{bits} - 1, not {number}")
     return number
+
+
+def text(value: str, name: str) -> bytes:
+    """Refuses what C would silently cut short."""
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a str, not {type(value).__name__}")
+    if "\0" in value:
+        raise ValueError(f"{name} cannot contain a NUL character: {value!r}")
+    return value.encode()
 
 
 def when_collected(owner: object, function: Callable[..., object], *arguments: object) -> None:

@@ -10,11 +10,14 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from . import _lib
+from ._dlpack import bytes_interface, device_capsule, device_pair, host_capsule
 
 Setting = str | int | None
 
 _SETTING_BYTES = 256
 _FALLBACK_BITS = 16
+# DLPack's numbers for a consumer's stream.
+_NO_STREAM, _LEGACY_STREAM = -1, 1
 
 _host_pools: "weakref.WeakValueDictionary[int, Pool]" = weakref.WeakValueDictionary()
 _watchers: list[Callable[[int, bool], None]] = []
@@ -52,15 +55,9 @@ class Stats:
     reserve_error: int
 
 
-def _text_encode(text: str) -> bytes:
-    if "\0" in text:
-        raise ValueError(f"settings cannot contain a NUL character: {text!r}")
-    return text.encode()
-
-
 def _settings_encode(text: str, named: dict[str, Setting]) -> bytes:
     parts = [text, *(f"{key}:{value}" for key, value in named.items())]
-    return _text_encode(",".join(part for part in parts if part))
+    return _lib.text(",".join(part for part in parts if part), "settings")
 
 
 def _stream_handle(stream: Any) -> int:
@@ -117,7 +114,7 @@ class Pool:
     def setting(self, key: str) -> str:
         """The value of one setting, as text that `configure` accepts."""
         value = ctypes.create_string_buffer(_SETTING_BYTES)
-        _lib.pool_get(self._handle, _text_encode(key), value, len(value))
+        _lib.pool_get(self._handle, _lib.text(key, "settings"), value, len(value))
         return value.value.decode()
 
     def stats(self) -> Stats:
@@ -157,11 +154,13 @@ class Block:
     """`size` bytes at the address `ptr`, which return to `pool` when this object is collected.
 
     `numpy.asarray` views a host block, and `cupy.asarray` or `torch.as_tensor` a device block.
+    Both kinds support DLPack.
     """
 
     def __init__(self, pool: Pool, size: int, stream: Any = None) -> None:
         self.pool = pool
         self.size = _lib.unsigned(size, "size")
+        self._stream = stream
         if stream is None:
             self.ptr = _lib.created(_lib.alloc, pool._handle, self.size)
         else:
@@ -189,13 +188,27 @@ class Block:
             raise AttributeError("a host block has no __cuda_array_interface__")
         return bytes_interface(self.ptr, self.size)
 
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return device_pair(self.pool.device)
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        if self.pool.device is None:
+            return host_capsule(self, stream=stream, **options)
+        capsule = device_capsule(self, self.ptr, self.size, self.pool.device, **options)
+        if self.size and stream != _NO_STREAM:
+            self._hand_to(stream or _LEGACY_STREAM)
+        return capsule
+
+    def _hand_to(self, stream: int) -> None:
+        """Ends the work known to use the block, and keeps it from reuse while `stream` may."""
+        if self._stream is not None and (_stream_handle(self._stream) or _LEGACY_STREAM) != stream:
+            self.record_work(self._stream)
+        _lib.wait(self.pool._handle, self.ptr, -1)
+        _lib.record_stream(self.pool._handle, self.ptr, _stream_handle(stream))
+
 
 def _block_free(pool: Pool, address: int) -> None:
     _lib.free(pool._handle, address)
-
-
-def bytes_interface(address: int, size: int) -> dict[str, Any]:
-    return {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, False)}
 
 
 def default_pool(device: int | None = None) -> Pool:

@@ -1,13 +1,14 @@
 # SPDX-License-Identifier: MIT
-"""CuPy's allocator hooks, on the default pools."""
+"""CuPy's allocator hooks, on the default pools, and its arrays over pinned host memory."""
 
 from typing import Any
 
-from cupy import cuda
+import numpy as np
+from cupy import cuda, ndarray
 
 from ._pool import default_pool
 
-__all__ = ["device_allocator", "install", "pinned_allocator"]
+__all__ = ["device_allocator", "install", "pinned_allocator", "view"]
 
 
 def pinned_allocator(size: int) -> Any:
@@ -28,3 +29,19 @@ def install(*, device: bool = False) -> None:
     cuda.set_pinned_memory_allocator(pinned_allocator)
     if device:
         cuda.set_allocator(device_allocator)
+
+
+def view(host: Any) -> Any:
+    """A CuPy array over a pinned host array, block or region, which kernels reach over the bus.
+
+    CuPy takes no host memory through DLPack. Wait first for a range that is still being pinned.
+    """
+    array = np.asarray(host)
+    if not array.size or not (array.flags.c_contiguous or array.flags.f_contiguous):
+        raise ValueError("only a contiguous array that is not empty can be viewed")
+    start = array.ctypes.data
+    first, last = (cuda.runtime.pointerGetAttributes(start + at) for at in (0, array.nbytes - 1))
+    if not first.devicePointer or last.devicePointer != first.devicePointer + array.nbytes - 1:
+        raise ValueError("the memory is not pinned for CUDA, or not yet")
+    memory = cuda.UnownedMemory(first.devicePointer, array.nbytes, array, cuda.runtime.getDevice())
+    return ndarray(array.shape, array.dtype, cuda.MemoryPointer(memory, 0), array.strides)

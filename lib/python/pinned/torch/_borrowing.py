@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._pool import bytes_interface
+from .._dlpack import bytes_interface
 from .._shared import SharedRegion
 from . import _channel
 
