@@ -59,6 +59,7 @@ static int folder_list(const struct home *home, home_entry_fn fn, void *arg)
 		    fstatat(fd, file->d_name, &st, AT_SYMLINK_NOFOLLOW) || !S_ISREG(st.st_mode))
 			continue;
 		entry = (struct home_entry){
+			.inode = st.st_ino,
 			.uid = st.st_uid,
 			.gid = st.st_gid,
 			.mode = st.st_mode & ACCESSPERMS,

@@ -92,6 +92,20 @@ int header_map(const struct store *store, const char *name, struct layout *layou
 	return err;
 }
 
+/* The first byte that is not text, or NULL. */
+static const char *label_flaw(const char *label)
+{
+	for (const char *next = label; *next;) {
+		const char *at = next;
+		uint32_t code = utf8_next(&next);
+
+		if (code < ' ' || (code >= 0x7f && code < 0xa0) ||
+		    (code == UTF8_REPLACEMENT && next == at + 1))
+			return at;
+	}
+	return NULL;
+}
+
 /* A writer fills the label that does not count, so ours changes only after the count has. */
 void label_read(struct header *header, char label[PINNED_LABEL_MAX + 1])
 {
@@ -103,24 +117,22 @@ void label_read(struct header *header, char label[PINNED_LABEL_MAX + 1])
 			label[i] = header->labels[changes % 2][i];
 	} while (changes != header->label_changes);
 	label[PINNED_LABEL_MAX] = '\0';
+	if (label_flaw(label))
+		label[0] = '\0';
 }
 
 static int label_check(const char *label)
 {
+	const char *flaw;
+
 	if (strnlen(label, PINNED_LABEL_MAX + 1) > PINNED_LABEL_MAX)
 		return error_set(EINVAL, "a label has at most %d bytes", PINNED_LABEL_MAX);
-	for (const char *next = label; *next;) {
-		const char *at = next;
-		uint32_t code = utf8_next(&next);
-
-		if (code < ' ' || (code >= 0x7f && code < 0xa0) ||
-		    (code == UTF8_REPLACEMENT && next == at + 1))
-			return error_set(
-				EINVAL,
-				"a label is UTF-8 with no control characters, but has 0x%02x at offset %td",
-				(unsigned char)*at, at - label);
-	}
-	return 0;
+	flaw = label_flaw(label);
+	if (!flaw)
+		return 0;
+	return error_set(
+		EINVAL, "a label is UTF-8 with no control characters, but has 0x%02x at offset %td",
+		(unsigned char)*flaw, flaw - label);
 }
 
 /* A mutex could be inherited locked. In a forked child, the parent's id means unlocked. */

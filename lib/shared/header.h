@@ -47,7 +47,7 @@ int header_map(const struct store *store, const char *name, struct layout *layou
 /* @header may be NULL. */
 void header_unmap(struct header *header, const struct store *store);
 
-/* Takes no lock, and gives a label that was whole at some moment. */
+/* Takes no lock, and gives a label that was whole at some moment; none if that is not text. */
 void label_read(struct header *header, char label[PINNED_LABEL_MAX + 1]);
 int label_write(struct header *header, int fd, const char *label);
 

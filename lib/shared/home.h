@@ -26,6 +26,7 @@ struct wish {
 /* What anybody may know of a region, without opening it. */
 struct home_entry {
 	char name[PINNED_NAME_MAX + 1];
+	ino_t inode;
 	uid_t uid;
 	gid_t gid;
 	mode_t mode;

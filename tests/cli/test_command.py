@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-COMMANDS = ["run", "doctor", "bench", "replay", "load", "status", "reserve"]
+COMMANDS = ["run", "doctor", "bench", "replay", "load", "region", "status", "reserve"]
 
 
 def options_of(pinned, command):
@@ -110,7 +110,8 @@ def test_every_option_is_documented_and_completed(pinned, command):
 def test_completion(pinned, tmp_path):
     (tmp_path / "my trace.csv").touch()
     assert complete(pinned, "") == set(COMMANDS)
-    assert complete(pinned, "--json", "re") == {"replay", "reserve"}
+    assert complete(pinned, "--json", "re") == {"region", "replay", "reserve"}
+    assert complete(pinned, "region", "") == {"list", "create", "remove"}
     assert complete(pinned, "bench", "co") == {"cold", "copy"}
     assert complete(pinned, "bench", "--repeat", "") == set()
     assert complete(pinned, "replay", "my", cwd=tmp_path) == {"my trace.csv"}

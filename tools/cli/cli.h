@@ -18,6 +18,7 @@ enum cli_exit {
 int cmd_bench(int argc, char **argv);
 int cmd_doctor(int argc, char **argv);
 int cmd_load(int argc, char **argv);
+int cmd_region(int argc, char **argv);
 int cmd_replay(int argc, char **argv);
 int cmd_reserve(int argc, char **argv);
 int cmd_run(int argc, char **argv);

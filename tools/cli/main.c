@@ -19,7 +19,8 @@ static const struct command {
 	{ "bench", cmd_bench, "measure libpinned beside its peers" },
 	{ "load", cmd_load, "read files through the loader and show the rate" },
 	{ "replay", cmd_replay, "run an allocation log on a pool" },
-	{ "status", cmd_status, "show the kernel module's reserve and who holds it" },
+	{ "region", cmd_region, "list, create and remove named regions" },
+	{ "status", cmd_status, "show the kernel module's reserve, who holds it, and the regions" },
 	{ "reserve", cmd_reserve, "resize the kernel module's reserve" },
 };
 

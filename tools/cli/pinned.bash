@@ -39,17 +39,19 @@ _pinned() {
 	bench) options='--size --repeat --trace --device --no-torch --svg' ;;
 	replay) options='--device --host --repeat --svg' ;;
 	load) options='--device --host --cold --direct --buffered --no-uring' ;;
+	region) options='--record --mode --node --interleave' ;;
 	status) options='--prometheus' ;;
 	reserve) options='--node' ;;
 	esac
 
 	case $previous:$command:$word in
-	--device:* | --node:* | --repeat:* | --size:*) ;;
+	--device:* | --mode:* | --node:* | --record:* | --repeat:* | --size:*) ;;
 	--svg:* | --trace:*) _pinned_files "$word" ;;
 	*:run:-*) _pinned_words "$options --help" "$word" ;;
 	*:*:-*) _pinned_words "$options --json --help" "$word" ;;
+	region:region:*) _pinned_words 'list create remove' "$word" ;;
 	*:bench:*) _pinned_words 'cold host device scale copy trace grow live ranks' "$word" ;;
-	*::*) _pinned_words 'run doctor bench replay load status reserve' "$word" ;;
+	*::*) _pinned_words 'run doctor bench replay load region status reserve' "$word" ;;
 	*:run:*) _pinned_commands "$word" ;;
 	*:replay:* | *:load:*) _pinned_files "$word" ;;
 	esac

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* `pinned status`: the kernel module's reserve, by node and by owner. */
+/* `pinned status`: the kernel module's reserve, by node and by owner, and the named regions. */
 #include <errno.h>
 #include <inttypes.h>
 #include <pwd.h>
@@ -9,13 +9,14 @@
 #include "base/size.h"
 #include "cli.h"
 #include "module.h"
+#include "region_list.h"
 #include "sys/sysfile.h"
 
 #define OWNERS_PATH "/proc/driver/pinned"
 
 static const char help[] =
 	"Usage: pinned status [--json | --prometheus]\n"
-	"Show the kernel module's reserve on each NUMA node, and who holds it.\n\n"
+	"Show the kernel module's reserve on each NUMA node, who holds it, and the named regions.\n\n"
 	"  --json        print the result as one JSON object\n"
 	"  --prometheus  print metrics in Prometheus's text format\n\n"
 	"DIRTY memory has been given back and is not zeroed yet. That includes PINNED memory,\n"
@@ -35,6 +36,7 @@ struct status {
 	uint64_t quota;
 	struct owner *owners;
 	size_t owner_count;
+	struct region_list regions;
 };
 
 static int owner_compare(const void *left, const void *right)
@@ -95,6 +97,8 @@ static int status_read(struct status *status)
 	FILE *in;
 	int err;
 
+	if (region_list_read(&status->regions, NULL))
+		cli_note("%s", pinned_last_error());
 	module_nodes_read(&status->nodes);
 	if (!status->nodes.count)
 		return 0;
@@ -147,7 +151,7 @@ static void owner_print(const struct owner *owner)
 	       SIZE_TEXT(owner->pinned), command ? command : "-");
 }
 
-static void status_print(const struct status *status)
+static void reserve_print(const struct status *status)
 {
 	if (!status->nodes.count) {
 		puts("No reserve: " MODULE_ABSENT ". Pools work without it.");
@@ -161,6 +165,15 @@ static void status_print(const struct status *status)
 		       "COMMAND");
 	for (size_t i = 0; i < status->owner_count; i++)
 		owner_print(&status->owners[i]);
+}
+
+static void status_print(const struct status *status)
+{
+	reserve_print(status);
+	if (status->regions.count) {
+		putchar('\n');
+		region_list_print(&status->regions);
+	}
 }
 
 static void owner_json(struct json *json, const struct owner *owner)
@@ -193,6 +206,8 @@ static void status_json(const struct status *status)
 	json_array(&json, "owners");
 	for (size_t i = 0; i < status->owner_count; i++)
 		owner_json(&json, &status->owners[i]);
+	json_close(&json);
+	region_list_json(&json, &status->regions);
 	json_end(&json);
 }
 
@@ -233,8 +248,26 @@ static void user_gauge_print(const struct status *status, bool pinned)
 	}
 }
 
+/* A valid name needs no escaping. */
+static void region_gauge_print(const struct region_list *regions, bool resident)
+{
+	const char *name = resident ? "region_resident_bytes" : "region_size_bytes";
+
+	gauge_declare(name,
+		      resident ? "The part of it that has memory." : "A named region's size.");
+	for (const struct region_row *row = regions->rows; row < regions->rows + regions->count;
+	     row++)
+		printf("pinned_%s{name=\"%s\",uid=\"%u\",home=\"%s\"} %" PRIu64 "\n", name,
+		       row->entry.name, row->entry.uid, region_home(row),
+		       resident ? row->resident : row->size);
+}
+
 static void status_prometheus(struct status *status)
 {
+	if (status->regions.count) {
+		region_gauge_print(&status->regions, false);
+		region_gauge_print(&status->regions, true);
+	}
 	gauge_declare("module_loaded", "1 if the kernel module is loaded.");
 	printf("pinned_module_loaded %d\n", status->nodes.count > 0);
 	if (!status->nodes.count)
@@ -281,5 +314,6 @@ int cmd_status(int argc, char **argv)
 	else
 		status_print(&status);
 	free(status.owners);
+	free(status.regions.rows);
 	return err ? CLI_FAILED : CLI_OK;
 }
