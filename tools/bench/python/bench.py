@@ -4,6 +4,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -19,11 +20,19 @@ TITLES = {
     "load_file": "A cached 4 GiB safetensors file to the GPU",
     "loader": "DataLoader to the GPU, 8 workers, 256x3x224x224 floats from memory",
     "jpeg": "The same, bound by JPEG decoding",
+    "pinned_pairs": "Warm pinned allocate + free of 1 MiB, through PyTorch's allocator interface",
+    "device_pairs": "The same on the device, each thread on a stream of its own",
 }
 VARIANTS = {
     "stock": list(TITLES),
-    "host": ["big_tensor", "load_file", "loader", "jpeg"],
-    "device": ["training", "growing", "concatenation", "generation", "load_file"],
+    "tuned": [name for name in TITLES if name not in ("loader", "jpeg")],
+    "host": ["training", "big_tensor", "load_file", "loader", "jpeg", "pinned_pairs"],
+    "device": [name for name in TITLES if name not in ("loader", "jpeg")],
+}
+# The "tuned" variant is stock PyTorch with these settings.
+TUNING = {
+    "PYTORCH_ALLOC_CONF": "expandable_segments:True,pinned_reserve_segment_size_mb:1024,"
+    "pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
 }
 
 Results = dict[str, dict[str, dict[str, float]]]
@@ -36,17 +45,19 @@ def measure(chosen: list[str]) -> Results:
             if names := [name for name in offered if name in chosen]:
                 script = str(Path(__file__).with_name("workloads.py"))
                 command = [sys.executable, script, variant, folder, *names]
-                results[variant] = json.loads(subprocess.check_output(command).splitlines()[-1])
+                env = {**os.environ, **TUNING} if variant == "tuned" else None
+                output = subprocess.check_output(command, env=env)
+                results[variant] = json.loads(output.splitlines()[-1])
     return results
 
 
 def report(results: Results) -> None:
-    print(f"{'':32}{'stock':>10}{'install()':>21}{'install(device=True)':>21}")
+    print(f"{'':32}{'stock':>10}{'tuned':>21}{'install()':>21}{'install(device=True)':>21}")
     for name, figures in results["stock"].items():
         print(TITLES[name])
         for label, stock in figures.items():
             row = f"  {label:30}{stock:10.5g}"
-            for variant in ("host", "device"):
+            for variant in ("tuned", "host", "device"):
                 value = results.get(variant, {}).get(name, {}).get(label)
                 row += " " * 21 if value is None else f"{value:12.5g} ({value / stock:5.2f}x)"
             print(row.rstrip())

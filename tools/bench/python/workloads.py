@@ -20,6 +20,7 @@ import pinned.torch
 import safetensors.torch
 import torch
 from gpt2 import GPT2
+from pairs import device_pairs, pinned_pairs
 from PIL import Image
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import data
@@ -248,16 +249,19 @@ WORKLOADS: dict[str, Callable[[bool, Path], Figures]] = {
         load_file,
         loader,
         jpeg,
+        pinned_pairs,
+        device_pairs,
     )
 }
 
 
 def main(variant: str, folder: str, *names: str) -> None:
-    if variant != "stock":
+    ours = variant not in ("stock", "tuned")
+    if ours:
         pinned.torch.install(device=variant == "device", strict=True)
     results = {}
     for name in names:
-        results[name] = WORKLOADS[name](variant != "stock", Path(folder))
+        results[name] = WORKLOADS[name](ours, Path(folder))
         gc.collect()
         torch.cuda.empty_cache()  # stock PyTorch may have filled the GPU
         print(f"{variant} {name}: {results[name]}", file=sys.stderr)
