@@ -18,6 +18,13 @@ struct pointer_attributes {
 	int device;
 };
 
+/* The start of cudaDeviceProp. */
+struct properties {
+	char name[256], uuid[16], luid[8];
+	unsigned int node_mask;
+	size_t total_memory;
+};
+
 static __thread int current_device;
 static __thread CUcontext context;
 
@@ -52,9 +59,14 @@ RUNTIME(cudaDriverGetVersion, int *version)
 {
 	return answer(version, 13000);
 }
-RUNTIME(cudaGetDeviceProperties, void *properties, int device)
+RUNTIME(cudaGetDeviceProperties, struct properties *properties, int device)
 {
-	return 0;
+	return cuInit(0) ?: cuDeviceTotalMem_v2(&properties->total_memory, device);
+}
+/* CUDA 12 has its own names for this call and for one further down. */
+RUNTIME(cudaGetDeviceProperties_v2, struct properties *properties, int device)
+{
+	return cudaGetDeviceProperties(properties, device);
 }
 RUNTIME(cudaSetDevice, int device)
 {
@@ -88,6 +100,10 @@ RUNTIME(cudaMemGetInfo, size_t *free_bytes, size_t *total_bytes)
 RUNTIME(cudaMalloc, CUdeviceptr *ptr, size_t size)
 {
 	return context_bind() ?: cuMemAlloc_v2(ptr, size);
+}
+RUNTIME(cudaFree, CUdeviceptr ptr)
+{
+	return context_bind() ?: cuCtxSynchronize() ?: ptr ? cuMemFree_v2(ptr) : 0;
 }
 RUNTIME(cudaHostAlloc, void **ptr, size_t size)
 {
@@ -159,6 +175,16 @@ RUNTIME(cudaEventDestroy, CUevent event)
 	return cuEventDestroy_v2(event);
 }
 
+/* Processes share no events here, so the tests wait for the GPU before they send a tensor. */
+RUNTIME(cudaIpcGetEventHandle, void *handle, CUevent event)
+{
+	return 0;
+}
+RUNTIME(cudaIpcOpenEventHandle, CUevent *event)
+{
+	return cudaEventCreateWithFlags(event, CU_EVENT_DISABLE_TIMING);
+}
+
 RUNTIME(cudaThreadExchangeStreamCaptureMode, CUstreamCaptureMode *mode)
 {
 	return cuThreadExchangeStreamCaptureMode(mode);
@@ -171,6 +197,11 @@ RUNTIME(cudaStreamIsCapturing, CUstream stream, CUstreamCaptureStatus *status)
 RUNTIME(cudaStreamGetCaptureInfo, CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id)
 {
 	return context_bind() ?: cuStreamGetCaptureInfo_v2(stream, status, id, NULL, NULL, NULL);
+}
+
+RUNTIME(cudaStreamGetCaptureInfo_v2, CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id)
+{
+	return cudaStreamGetCaptureInfo(stream, status, id);
 }
 
 RUNTIME(cudaStreamBeginCapture, CUstream stream, CUstreamCaptureMode mode)

@@ -3,16 +3,18 @@
 
 import multiprocessing
 import os
+import re
 import shutil
 import subprocess
 import sys
 import threading
+import warnings
 
 import pinned.torch
 import pytest
 import torch
 from pinned.torch import _build, _install
-from support import RUNTIME, environment, isolated, python
+from support import ROOT, RUNTIME, environment, isolated, python
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs PyTorch built for CUDA")
 
@@ -50,6 +52,22 @@ def test_device_shim_builds_without_the_toolkit():
     pinned.torch.install(device=True)
     assert torch.cuda.get_allocator_backend() == "pinned"
     assert not torch.cuda.is_initialized()
+
+
+@isolated(**RUNTIME)
+def test_lines_of_the_readme_switch_the_allocator():
+    (code,) = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "README.md").read_text())
+    warnings.filterwarnings("error", "PyTorch keeps")
+    exec(code, {})
+    tensor = torch.empty(1 << 20, dtype=torch.uint8, pin_memory=True)
+    assert pinned.stats().requested_bytes == tensor.nbytes
+
+
+@isolated(PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
+def test_allocator_that_the_program_has_chosen_stays():
+    with pytest.warns(UserWarning, match="has chosen the cudaMallocAsync allocator"):
+        pinned.torch.install(device=True)
+    assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
 
 
 def test_missing_compiler(cache, monkeypatch):

@@ -4,14 +4,18 @@
 import ctypes
 import functools
 import gc
+import multiprocessing
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pinned
 import pinned.torch
 import pytest
 import samples
+import stock_features
 import torch
-from support import RUNTIME, GiB, MiB, isolated
+from stock_features import cap, holds, on_gpu, on_host
+from support import RUNTIME, MiB, isolated
 
 
 def installed(device):
@@ -43,17 +47,14 @@ def release():
     torch.cuda.synchronize()
 
 
-def on_host(size, value):
-    return torch.empty(size, dtype=torch.uint8, pin_memory=True).fill_(value)
+def since(minor):
+    return pytest.mark.skipif(torch.__version__ < f"2.{minor}", reason=f"needs PyTorch 2.{minor}")
 
 
-def on_gpu(size, value=None):
-    tensor = torch.empty(size, dtype=torch.uint8, device="cuda")
-    return tensor if value is None else tensor.copy_(on_host(size, value))
-
-
-def holds(tensor, value):
-    return bool((tensor.cpu() == value).all())
+def host_bytes():
+    """What live pinned tensors take, and what the pool holds. PyTorch 2.10 renamed both."""
+    names = ("active", "allocated") if torch.__version__ >= "2.10" else ("allocated", "reserved")
+    return tuple(torch.cuda.host_memory_stats()[f"{name}_bytes.current"] for name in names)
 
 
 @isolated(**RUNTIME)
@@ -66,7 +67,7 @@ def test_copies_in_flight_keep_their_pinned_memory():
     sources += [on_host(MiB, 1), on_host(MiB, 1)[1000:], torch.from_numpy(pinned.empty(MiB, "u1"))]
     sources[-1].fill_(1)
     assert all(source.is_pinned() for source in sources)
-    assert torch.cuda.host_memory_stats()["active_bytes.current"] == 2 * MiB
+    assert host_bytes()[0] == 2 * MiB
     with torch.cuda.stream(held_stream()):
         copies = [source.cuda(non_blocking=True) for source in sources]
     del sources
@@ -76,7 +77,7 @@ def test_copies_in_flight_keep_their_pinned_memory():
     assert all(holds(copy, 1) for copy in copies)
     del later
     torch._C._host_emptyCache()
-    assert torch.cuda.host_memory_stats()["allocated_bytes.current"] == 0
+    assert host_bytes() == (0, 0)
     with pytest.raises(torch.OutOfMemoryError, match="libpinned"):
         on_host(1 << 45, 0)
 
@@ -119,7 +120,7 @@ def test_graph_keeps_pinned_memory_and_batches():
 @installed(device=True)
 def test_stats_streams_and_empty_cache():
     small, large = on_gpu(1000), on_gpu(8 * MiB, 1)
-    for api in (torch.cuda, torch.accelerator):
+    for api in (torch.cuda, torch.accelerator if torch.__version__ >= "2.9" else torch.cuda):
         assert api.memory_allocated() == 1024 + 8 * MiB
         assert api.memory_reserved() == 10 * MiB
     with torch.cuda.stream(stream := held_stream()):
@@ -135,25 +136,153 @@ def test_stats_streams_and_empty_cache():
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.reset_accumulated_memory_stats()
     assert {key for key, value in torch.cuda.memory_stats().items() if value} == {"max_split_size"}
-    with pytest.raises(NotImplementedError, match=r"not supported with pinned\.torch"):
-        torch.cuda.memory_snapshot()
+
+
+@pytest.mark.parametrize("feature", stock_features.FEATURES)
+@installed(device=True)
+def test_nothing_is_taken_away(feature):
+    getattr(stock_features, feature)()
+
+
+@installed(device=True)
+def test_freed_memory_stays_with_its_stream():
+    """Much code leaves out record_stream, and makes the owner wait before it allocates again."""
+    owner, third = torch.cuda.Stream(), torch.cuda.Stream()
+    for size in (1000, 8 * MiB, 64 * MiB):
+        copy = on_gpu(size)
+        with torch.cuda.stream(owner):
+            tensor = on_gpu(size, 1)
+        with torch.cuda.stream(reader := held_stream()):
+            copy.copy_(tensor)
+        address = tensor.data_ptr()
+        del tensor
+        on_gpu(100).record_stream(owner)  # lets the pool see that the owner has finished
+        owner.synchronize()
+        with torch.cuda.stream(third):
+            others = [on_gpu(size, 9) for _ in range(4)]
+        owner.wait_stream(reader)
+        with torch.cuda.stream(owner):
+            assert on_gpu(size).data_ptr() == address
+        release()
+        assert holds(copy, 1) and holds(others[0], 9)
+
+
+@installed(device=True)
+def test_memory_changes_streams_only_after_a_wait_for_the_whole_gpu():
+    cap(100 * MiB)
+    copy = on_gpu(40 * MiB)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensor = on_gpu(40 * MiB, 1)
+    with torch.cuda.stream(delayed_stream(1000)):
+        copy.copy_(tensor)
+    del tensor
+    assert holds(on_gpu(40 * MiB, 9), 9)
+    release()
+    assert holds(copy, 1)
+
+
+@installed(device=True)
+def test_tensor_of_one_mem_pool_is_freed_while_another_is_in_use():
+    first, second = torch.cuda.MemPool(), torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(first):
+        tensor = on_gpu(12 * MiB)
+    address = tensor.data_ptr()
+    with torch.cuda.use_mem_pool(second):
+        del tensor
+        assert on_gpu(12 * MiB).data_ptr() != address
+    with torch.cuda.use_mem_pool(first):
+        assert on_gpu(12 * MiB).data_ptr() == address
+    del first, second
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == 0
+
+
+@installed(device=True)
+def test_mem_pool_takes_only_its_own_threads_tensors():
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()), ThreadPoolExecutor() as executor:
+        outside = executor.submit(on_gpu, MiB).result()
+    assert pool.snapshot() == []
+    assert pinned.default_pool(0).stats().requested_bytes == outside.nbytes
+
+
+@installed(device=True)
+def test_forked_child_may_drop_tensors():
+    tensors = [on_gpu(MiB, 1), on_host(MiB, 1)]
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+        tensors.append(on_gpu(MiB, 1))
+    child = multiprocessing.get_context("fork").Process(target=tensors.clear)
+    child.start()
+    child.join()
+    assert child.exitcode == 0 and all(holds(tensor, 1) for tensor in tensors) and pool.snapshot()
+
+
+@isolated(**RUNTIME, TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK="1")
+def test_segments_that_nccl_registers_never_change():
+    pinned.torch.install(device=True, strict=True)
+    torch.cuda.memory._record_memory_history(context=None)
+    tensors = [on_gpu(size * MiB) for size in (30, 40, 50)]
+    del tensors[1]
+    torch.cuda.empty_cache()
+    snapshot = torch.cuda.memory._snapshot()
+    segments = set()
+    for event in snapshot["device_traces"][0]:
+        if event["action"].startswith("segment"):
+            change = {"segment_alloc": segments.add, "segment_free": segments.remove}
+            change[event["action"]]((event["addr"], event["size"]))
+    assert segments == {(s["address"], s["total_size"]) for s in snapshot["segments"]} != set()
+
+
+@installed(device=True)
+def test_tensor_from_a_process_that_has_gone_is_refused():
+    rebuild, arguments = torch.multiprocessing.reductions.reduce_tensor(on_gpu(MiB, 1))
+    handle = arguments[7]
+    name_at = 8 + 24 + 8 + 3  # past the tag, the request, the name's size and its first bytes
+    gone = handle[:name_at] + b"_" + handle[name_at + 1 :]
+    for bad, reason in ((gone, "must stay alive"), (handle[:20], "cut short")):
+        with pytest.raises(RuntimeError, match=reason):
+            rebuild(*arguments[:7], bad, *arguments[8:])
+    assert holds(rebuild(*arguments), 1)
+    torch.cuda.ipc_collect()
+
+
+@since(14)
+@installed(device=True)
+def test_history_of_pinned_memory_and_annotations():
+    memory = torch.cuda.memory
+    memory._record_memory_history(stacks="python", record_pinned_host_memory=True)
+    host, tensor = on_host(MiB, 1), on_gpu(MiB)
+    memory._annotate_tensor(tensor, "weights")
+    snapshot = memory._snapshot()
+    assert host.data_ptr() in [event["addr"] for event in snapshot["host_traces"]]
+    notes = [event for event in snapshot["device_traces"][0] if event["action"] == "annotate"]
+    assert [(e["addr"], e["user_metadata"]) for e in notes] == [(tensor.data_ptr(), "weights")]
+
+
+@since(16)
+@installed(device=False)
+def test_host_mem_pool():
+    with torch.cuda.use_mem_pool(pool := torch.cuda.HostMemPool()):
+        assert pool.use_count() == 2
+        inside = on_host(MiB, 1)
+    outside = on_host(2 * MiB, 1)
+    assert inside.is_pinned() and pinned.stats().requested_bytes == outside.nbytes
 
 
 @pytest.mark.parametrize("lend", [False, True])
 @installed(device=True)
 def test_mem_pool_under_a_cap(lend):
-    torch.cuda.set_per_process_memory_fraction(100 * MiB / (80 * GiB))
+    cap(100 * MiB)
     pool = torch.cuda.MemPool(use_on_oom=lend)
     with torch.cuda.use_mem_pool(pool):
         survivor = on_gpu(20 * MiB, 1)
         address = on_gpu(40 * MiB).data_ptr()
     outside = on_gpu(30 * MiB)
-    assert not 0 <= outside.data_ptr() - address < 40 * MiB
-    borrowed = on_gpu(18 * MiB).data_ptr()
-    with torch.cuda.use_mem_pool(pool):
-        assert not lend or on_gpu(40 * MiB).data_ptr() == borrowed == address
+    # Only the MemPool's idle block has room for this.
+    if lend:
+        assert on_gpu(28 * MiB).data_ptr() == address
     with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory.*libpinned"):
-        on_gpu(60 * MiB)
+        on_gpu(60 * MiB if lend else 28 * MiB)
     del pool
     gc.collect()
     assert holds(survivor, 1)
@@ -174,14 +303,14 @@ def test_graph_memory_is_reused_within_and_kept_outside():
         last.record_stream(side)
         del last
         torch.cuda.current_stream().wait_stream(side)
-    assert torch.cuda.memory_reserved() <= 20 * MiB
+    assert torch.cuda.max_memory_allocated() <= 17 * MiB
+    assert torch.cuda.memory_reserved() <= 50 * MiB  # a segment for each stream, and the source
     torch.cuda.empty_cache()
     others = [on_gpu(4 * MiB, 9) for _ in range(6)]
     graph.replay()
     assert holds(result, 1)
     assert all(holds(other, 9) for other in others)
     del graph, source, result, others
-    time.sleep(0.2)  # the driver reports a graph's end from a thread of its own
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= 2 * MiB
 

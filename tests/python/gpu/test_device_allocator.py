@@ -2,12 +2,15 @@
 import functools
 import gc
 import os
+import re
 import threading
 
 import pinned
 import pinned.torch
 import pytest
+import stock_features
 import torch
+from stock_features import cap
 from streams import delayed, warm_up
 from support import GiB, MiB, isolated
 from torch import nn
@@ -16,7 +19,7 @@ from torch import nn
 def on_our_allocator(test):
     @functools.wraps(test)
     def installed(**arguments):
-        pinned.torch.install(device=True)
+        pinned.torch.install(device=True, strict=True)
         test(**arguments)
 
     return isolated(installed)
@@ -25,10 +28,6 @@ def on_our_allocator(test):
 def block(size, value=None):
     tensor = torch.empty(size, dtype=torch.uint8, device="cuda")
     return tensor if value is None else tensor.fill_(value)
-
-
-def cap(size):
-    torch.cuda.set_per_process_memory_fraction(size / torch.cuda.mem_get_info()[1])
 
 
 @isolated
@@ -172,12 +171,8 @@ def test_graph_replays_after_churn():
     assert all((other == 9).all() for other in others)
     del first, second, x, doubled, result, others
     torch.cuda.synchronize()
-    for _ in range(100):  # the driver reports a graph's end from a thread of its own
-        torch.cuda.empty_cache()
-        if torch.cuda.memory_reserved() <= 4 * MiB:
-            return
-        threading.Event().wait(0.02)
-    raise AssertionError(f"the graphs' memory was not released: {pinned.default_pool(0).stats()}")
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= 4 * MiB
 
 
 @on_our_allocator
@@ -219,11 +214,11 @@ def test_mem_pool(lend):
         address = block(40 * MiB).data_ptr()
     assert pool.use_count() == 1
     outside = block(30 * MiB)
-    assert not 0 <= outside.data_ptr() - address < 40 * MiB
-    # Only the MemPool's idle block makes room for this: it is borrowed, or else taken away.
-    borrowed = block(18 * MiB).data_ptr()
-    with torch.cuda.use_mem_pool(pool):
-        assert not lend or block(40 * MiB).data_ptr() == borrowed == address
+    # Only the MemPool's idle block has room for this.
+    if lend:
+        assert block(28 * MiB).data_ptr() == address
+    with pytest.raises(torch.OutOfMemoryError):
+        block(60 * MiB if lend else 28 * MiB)
     del pool
     gc.collect()
     assert survivor[-1] == 1
@@ -264,31 +259,88 @@ def test_compile(mode):
         assert cudagraph_trees.get_container(0).tree_manager.debug_checkpointing_counter
 
 
-@on_our_allocator
-def test_nccl(tmp_path):
+def nccl_start(folder):
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    store = f"file://{tmp_path}/store"
-    torch.distributed.init_process_group("nccl", init_method=store, rank=0, world_size=1)
+    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="REG", NCCL_DEBUG_FILE=f"{folder}/log")
+    torch.distributed.init_process_group(
+        "nccl", f"file://{folder}/store", rank=0, world_size=1, device_id=torch.device("cuda", 0)
+    )
+    return torch.distributed.group.WORLD._get_backend(torch.device("cuda"))
+
+
+def nccl_has_registered(folder, address):
+    log = (folder / "log").read_text()
+    found = re.findall(r"register comm \S+ buffer (0x\w+) size (\d+)", log)
+    return any(0 <= address - int(start, 16) < int(size) for start, size in found)
+
+
+@pytest.mark.parametrize("register_all", ["0", "1"])
+@isolated
+def test_nccl(tmp_path, register_all):
+    os.environ["TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"] = register_all
+    pinned.torch.install(device=True, strict=True)
+    tensors = [block(30 * MiB, 1)]
+    nccl_start(tmp_path)
     model = nn.parallel.DistributedDataParallel(nn.Linear(8, 1).cuda())
     model(torch.ones(4, 8, device="cuda")).sum().backward()
     assert (model.module.weight.grad == 4).all()
+    tensors.append(block(200 * MiB, 1))
+    for tensor in tensors:
+        torch.distributed.all_reduce(tensor)
+        assert (tensor == 1).all()
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    del tensor, tensors
+    torch.cuda.empty_cache()
     torch.distributed.destroy_process_group()
+    if register_all == "1":
+        assert all(nccl_has_registered(tmp_path, address) for address in addresses)
 
 
 @on_our_allocator
-def test_what_is_unsupported_says_so():
-    tensor = block(10)
-    hooks = torch.cuda.memory.CUDAPluggableAllocator(
-        str(pinned._lib.LIBRARY), "pinned_torch_alloc", "pinned_torch_free"
-    )
-    for call in (
-        torch.cuda.memory_snapshot,
-        torch.cuda.memory._record_memory_history,
-        lambda: torch.cuda.MemPool().snapshot(),
-        lambda: torch.cuda.MemPool(no_split=True),
-        lambda: torch.cuda.MemPool(hooks.allocator()),
-        lambda: torch.cuda.memory.caching_allocator_enable(False),
-        lambda: torch.multiprocessing.reductions.reduce_tensor(tensor),
-    ):
-        with pytest.raises(NotImplementedError, match=r"not supported with pinned\.torch"):
-            call()
+def test_nccl_registers_a_mem_pool(tmp_path):
+    backend = nccl_start(tmp_path)
+    # PyTorch offers NCCL's own allocator only on GPUs that can multicast.
+    has_allocator = backend.supports_tensor_alloc(torch.device("cuda", 0))
+    pool = torch.cuda.MemPool(backend.mem_allocator if has_allocator else None)
+    with torch.cuda.use_mem_pool(pool):
+        tensor = block(4 * MiB, 1)
+    backend.register_mem_pool(pool)
+    torch.distributed.all_reduce(tensor)
+    assert (tensor == 1).all()
+    backend.deregister_mem_pool(pool)
+    address = tensor.data_ptr()
+    del tensor, pool
+    torch.distributed.destroy_process_group()
+    assert nccl_has_registered(tmp_path, address)
+
+
+@pytest.mark.parametrize("feature", stock_features.FEATURES)
+@on_our_allocator
+def test_nothing_is_taken_away(feature):
+    getattr(stock_features, feature)()
+
+
+@isolated(PINNED_CONF="device_backend:malloc")
+def test_plain_memory_travels_by_pytorchs_own_handles():
+    pinned.torch.install(device=True, strict=True)
+    assert type(block(10).untyped_storage()._share_cuda_()[1]) is bytes
+    stock_features.tensors_between_processes()
+
+
+@on_our_allocator
+def test_freed_memory_stays_with_its_stream():
+    warm_up()
+    owner, third = torch.cuda.Stream(), torch.cuda.Stream()
+    copy = block(64 * MiB)
+    with torch.cuda.stream(owner):
+        tensor = block(64 * MiB, 1)
+    owner.synchronize()
+    with delayed() as reader:
+        copy.copy_(tensor)
+    del tensor
+    with torch.cuda.stream(third):
+        others = [block(64 * MiB, 9) for _ in range(4)]
+    third.synchronize()
+    assert not reader.query()
+    torch.cuda.synchronize()
+    assert (copy == 1).all() and (others[0] == 9).all()

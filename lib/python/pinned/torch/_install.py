@@ -9,6 +9,7 @@ import warnings
 import torch
 
 from ._build import shim_build
+from ._ipc import handles_mark
 from ._switch import device_switch, host_switch, shim_load
 
 _TOO_LATE = (
@@ -37,6 +38,8 @@ def _shim_get(name: str, strict: bool) -> ctypes.PyDLL | None:
     try:
         if torch.version.cuda is None:
             raise RuntimeError(f"PyTorch {torch.__version__} is not built for CUDA.")
+        if name == "device" and (chosen := torch.cuda.get_allocator_backend()) != "native":
+            raise RuntimeError(f"the program has chosen the {chosen} allocator.")
         return shim_load(shim_build(name))
     except (RuntimeError, OSError) as error:
         if strict:
@@ -60,6 +63,7 @@ def _allocators_install(device: bool, strict: bool) -> None:
         if device and (shim := _shim_get("device", strict)):
             if not device_switch(shim):
                 raise RuntimeError(_TOO_LATE)
+            handles_mark()
             _installed.add("device")
         if "host" not in _installed:
             host_switch(host)

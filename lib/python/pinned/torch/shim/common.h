@@ -40,14 +40,20 @@ inline pinned_stats stats_of(pinned_pool *pool)
 	return stats;
 }
 
-/* Brings a PyTorch counter up to a figure that the library keeps. */
-inline void stat_follow(Stat &stat, int64_t current, int64_t peak)
+/* Brings a PyTorch counter up to a figure that is kept elsewhere. */
+inline void stat_follow(Stat &stat, int64_t current)
 {
 	if (current > stat.current)
 		stat.increase(current - stat.current);
 	else
 		stat.decrease(stat.current - current);
-	stat.peak = peak;
+}
+
+/* Describes the live block that starts at @ptr, if @pool has one. It takes no lock. */
+inline bool block_query(pinned_pool *pool, const void *ptr, pinned_block_info &block)
+{
+	block.size = sizeof(block);
+	return !pinned_block_query(pool, ptr, &block);
 }
 
 } // namespace pinned_shim

@@ -1,142 +1,86 @@
 // SPDX-License-Identifier: MIT
-/* PyTorch's CUDA allocator, on the default device pools. */
+/*
+ * PyTorch's CUDA allocator, on the default device pools.
+ *
+ * The memory of CUDA graphs and MemPools is left to PyTorch's own allocator. It
+ * is allocated once rather than at every step, and checkpoints, NCCL's windows
+ * and users' own allocators all depend on how PyTorch lays it out.
+ */
 #include <pthread.h>
 
-#include <c10/cuda/CUDACachingAllocator.h>
-#include <c10/cuda/CUDAGuard.h>
-
-#include "ledger.h"
+#include "blocks.h"
+#include "ipc.h"
 
 namespace pinned_shim
 {
 namespace
 {
 
-namespace cca = c10::cuda::CUDACachingAllocator;
-using c10::DeviceIndex;
-
-constexpr size_t ALL = size_t(StatType::AGGREGATE);
-
-/* Never deleted: tensors outlive static destructors. */
-Ledger &ledger = *new Ledger;
-
-[[noreturn]] void unsupported(const char *what)
-{
-	C10_THROW_ERROR(NotImplementedError,
-			c10::str(what, " is not supported with pinned.torch.install(device=True). ",
-				 "Leave out device=True to keep PyTorch's own CUDA allocator."));
-}
-
-c10::Device cuda_device(int device)
-{
-	return { at::kCUDA, DeviceIndex(device) };
-}
-
-int64_t allocated_bytes(int device)
-{
-	return ledger.with_stats(device,
-				 [](DeviceStats &s) { return s.allocated_bytes[ALL].current; });
-}
-
-/* Tells the profiler and the stream sanitizer; @change is negative for a free. */
-void block_report(const Block &block, int64_t change)
-{
-	if (const auto *tracer = c10::impl::GPUTrace::get_trace()) {
-		if (change > 0)
-			(*tracer)->trace_gpu_memory_allocation(at::kCUDA, uintptr_t(block.ptr));
-		else
-			(*tracer)->trace_gpu_memory_deallocation(at::kCUDA, uintptr_t(block.ptr));
-	}
-	if (c10::memoryProfilingEnabled())
-		c10::reportMemoryUsageToProfiler(block.ptr, change, allocated_bytes(block.device),
-						 stats_of(pool_of(block.device)).reserved_bytes,
-						 cuda_device(block.device));
-}
-
-/* A pool takes the null handle for its own GPU's, so another's default stream needs a relay. */
-bool block_fence(pinned_pool *pool, const Block &block, DeviceStream stream)
-{
-	if (stream.second || stream.first == block.device)
-		return !pinned_record_work(pool, block.ptr, stream.second);
-
-	c10::cuda::CUDAGuard guard(DeviceIndex(stream.first));
-	cudaStream_t relay = nullptr;
-	cudaEvent_t event = nullptr;
-	bool fenced = !cudaStreamCreateWithFlags(&relay, cudaStreamNonBlocking) &&
-		      !cudaEventCreateWithFlags(&event, cudaEventDisableTiming) &&
-		      !cudaEventRecord(event, nullptr) && !cudaStreamWaitEvent(relay, event, 0) &&
-		      !pinned_record_work(pool, block.ptr, relay);
-
-	if (event)
-		cudaEventDestroy(event);
-	if (relay)
-		cudaStreamDestroy(relay);
-	if (!fenced)
-		(void)cudaGetLastError();
-	return fenced;
-}
-
-/*
- * PyTorch's streams are never destroyed, so they can be fenced here, one by one,
- * which spares the pool a fence of the whole context. A block that cannot be
- * fenced is kept rather than reused.
- */
-void block_release(const Block &block)
-{
-	pinned_pool *pool;
-
-	if (pinned_default_pool(block.device, &pool))
-		return;
-	for (DeviceStream stream : block.other_streams)
-		if (!block_fence(pool, block, stream))
-			return;
-	if (block.owner == MempoolId_t{ 0, 0 }) {
-		pinned_free(pool, block.ptr);
-	} else if (ledger.routing()) {
-		/* A graph may use its pool's older blocks too: naming the stream says so. */
-		pinned_free_async(pool, block.ptr, block.stream);
-	} else {
-		/*
-		 * A graph's outputs are used on the caller's stream, and nobody records that,
-		 * since in PyTorch a private pool's memory leaves it only through cudaFree.
-		 */
-		cudaStream_t current = c10::cuda::getCurrentCUDAStream(block.device);
-
-		if (!pinned_record_work(pool, block.ptr, current))
-			pinned_free(pool, block.ptr);
-	}
-}
-
-void block_free(void *ptr)
-{
-	if (!ptr)
-		return;
-
-	Block block = ledger.remove(ptr);
-
-	block_report(block, -int64_t(block.rounded()));
-	if (!block.checkpoints)
-		block_release(block);
-}
-
-struct Checkpoint final : cca::AllocatorState {
-	Checkpoint(int device, MempoolId_t id) : pool(id), held(ledger.checkpoint_take(device, id))
-	{
-	}
-
-	~Checkpoint() override
-	{
-		for (const Block &block : ledger.checkpoint_drop(held))
-			block_release(block);
-	}
-
-	const MempoolId_t pool;
-	const std::unordered_set<void *> held;
-};
-
-class DeviceAllocator final : public cca::CUDAAllocator
+/* Which streams' allocations go to a graph's pool or a MemPool. */
+class Routes
 {
       public:
+	bool any() const
+	{
+		return count.load(std::memory_order_relaxed);
+	}
+
+	bool take(DeviceIndex device, cudaStream_t stream)
+	{
+		std::lock_guard guard(mutex);
+
+		return std::any_of(all.begin(), all.end(), [&](const Route &route) {
+			return route.device == device && route.filter(stream);
+		});
+	}
+
+	void begin(DeviceIndex device, MempoolId_t id, StreamFilter filter)
+	{
+		std::lock_guard guard(mutex);
+
+		all.push_back({ device, id, std::move(filter) });
+		count++;
+	}
+
+	/* Like PyTorch, it ends the oldest of several routes to one pool. */
+	bool end(DeviceIndex device, MempoolId_t id)
+	{
+		std::lock_guard guard(mutex);
+		auto found = std::find_if(all.begin(), all.end(), [&](const Route &route) {
+			return route.device == device && route.id == id;
+		});
+
+		if (found == all.end())
+			return false;
+		all.erase(found);
+		count--;
+		return true;
+	}
+
+      private:
+	struct Route {
+		DeviceIndex device;
+		MempoolId_t id;
+		StreamFilter filter;
+	};
+
+	std::atomic<int> count{};
+	std::mutex mutex;
+	std::vector<Route> all;
+};
+
+class DeviceAllocator;
+
+/* Never deleted: tensors outlive static destructors. */
+DeviceAllocator *installed;
+
+void tensor_free(void *ptr);
+
+class DeviceAllocator final : public ipc::Receiver
+{
+      public:
+	using Receiver::Receiver;
+
 	std::string name() override
 	{
 		return "pinned";
@@ -144,124 +88,146 @@ class DeviceAllocator final : public cca::CUDAAllocator
 
 	void init(int count) override
 	{
-		ledger.init(count);
-		device_count = count;
+		stock->init(count);
+		for (int device = gpu_count; device < count; device++) {
+			gpus.at(device) = new Gpu(DeviceIndex(device), stock);
+			gpu_count++;
+		}
 	}
 
-	bool initialized() override
+	/* A forked child cannot use CUDA, and leaves the tensors that it inherits to its parent. */
+	void forked()
 	{
-		return device_count > 0;
+		inherited = gpu_count > 0;
 	}
 
 	/* ---- Blocks ---- */
 
 	at::DataPtr allocate(size_t size) override
 	{
-		DeviceIndex device = c10::cuda::current_device();
-		void *ptr = block_alloc(device, size, c10::cuda::getCurrentCUDAStream(device));
+		if (C10_UNLIKELY(!isEnabled()))
+			return stock->allocate(size);
 
-		return { ptr, ptr, block_free, cuda_device(device) };
+		DeviceIndex device = current_device();
+		void *ptr = tensor_alloc(device, size, c10::cuda::getCurrentCUDAStream(device));
+
+		return { ptr, ptr, tensor_free, { at::kCUDA, device } };
 	}
 
 	void *raw_alloc(size_t size) override
 	{
-		return allocate(size).release_context();
+		return raw_alloc_with_stream(size, c10::cuda::getCurrentCUDAStream());
 	}
 
 	void *raw_alloc_with_stream(size_t size, cudaStream_t stream) override
 	{
-		return block_alloc(c10::cuda::current_device(), size, stream);
+		if (!isEnabled())
+			return stock->raw_alloc_with_stream(size, stream);
+		return tensor_alloc(current_device(), size, stream);
+	}
+
+	void free(void *ptr)
+	{
+		Block block;
+
+		if (C10_UNLIKELY(!ptr || inherited))
+			return;
+		if (C10_LIKELY(block_find(ptr, block)))
+			return block_free(block);
+		stock_deleter(ptr);
+		stock_follow();
 	}
 
 	void raw_delete(void *ptr) override
 	{
-		block_free(ptr);
+		Block block;
+
+		if (isEnabled() || block_find(ptr, block))
+			free(ptr);
+		else
+			stock->raw_delete(ptr);
 	}
 
 	c10::DeleterFnPtr raw_deleter() const override
 	{
-		return block_free;
+		return isEnabled() ? tensor_free : stock->raw_deleter();
 	}
 
 	void recordStream(const at::DataPtr &data, c10::cuda::CUDAStream stream) override
 	{
-		if (data.get() && data.get_deleter() == block_free)
-			ledger.add_stream(data.get(), { stream.device_index(), stream.stream() });
+		Block block;
+
+		if (!data.get() || data.get_deleter() != tensor_free)
+			return stock->recordStream(data, stream);
+		if (block_find(data.get(), block))
+			return block_record_stream(block,
+						   { stream.device_index(), stream.stream() });
+
+		/* PyTorch's allocator knows its blocks by their deleter. */
+		at::DataPtr theirs(data.get(), data.get(), stock_deleter, data.device());
+		auto disown = c10::make_scope_exit([&] { theirs.release_context(); });
+
+		stock->recordStream(theirs, stream);
 	}
 
 	void *getBaseAllocation(void *ptr, size_t *size) override
 	{
-		size_t rounded = ledger.size_of(ptr);
+		Block block;
 
+		if (!block_find(ptr, block))
+			return stock->getBaseAllocation(ptr, size);
 		if (size)
-			*size = rounded;
+			*size = rounded(block.requested_bytes);
 		return ptr;
 	}
 
-	void copy_data(void *dest, const void *src, size_t count) const override
+	void enable(bool value) override
 	{
-		C10_CUDA_CHECK(cudaMemcpy(dest, src, count, cudaMemcpyDeviceToDevice));
+		stock->enable(value);
+		caching = value;
 	}
 
-	/* ---- Several GPUs ---- */
+	bool isEnabled() const override
+	{
+		return caching.load(std::memory_order_relaxed);
+	}
+
+	/* ---- Other GPUs and processes ---- */
 
 	void enablePeerAccess(DeviceIndex device, DeviceIndex owner) override
 	{
-		c10::cuda::CUDAGuard guard(device);
-		cudaError_t error = cudaDeviceEnablePeerAccess(owner, 0);
-
-		if (error == cudaErrorPeerAccessAlreadyEnabled)
-			(void)cudaGetLastError();
-		else
-			C10_CUDA_CHECK(error);
-		check(pinned_pool_grant(pool_of(owner), device));
+		Receiver::enablePeerAccess(device, owner);
+		check(pinned_pool_grant(gpu_at(owner).pool(), device));
 	}
 
-	cudaError_t memcpyAsync(void *dst, int dst_device, const void *src, int src_device,
-				size_t count, cudaStream_t stream, bool peer_access) override
+	cca::ShareableHandle shareIpcHandle(void *ptr) override
 	{
-		if (peer_access || dst_device == src_device)
-			return cudaMemcpyAsync(dst, src, count, cudaMemcpyDeviceToDevice, stream);
-		return cudaMemcpyPeerAsync(dst, dst_device, src, src_device, count, stream);
+		Block block;
+
+		if (!block_find(ptr, block))
+			return stock->shareIpcHandle(ptr);
+		return ipc::share(block.gpu->index, ptr, block.requested_bytes);
 	}
 
 	/* ---- The cache and its limits ---- */
 
-	/*
-	 * Programs rely on PyTorch's cudaFree to wait even for streams that were never
-	 * recorded. A capture forbids waiting, so then, as in PyTorch, the cache stays.
-	 */
-	void emptyCache(MempoolId_t) override
+	void emptyCache(MempoolId_t id) override
 	{
-		if (ledger.routing())
-			return;
-
-		for (DeviceIndex device = 0; device < device_count; device++) {
-			if (!c10::cuda::hasPrimaryContext(device))
-				continue;
-
-			DeviceStats stats = getDeviceStats(device);
-
-			if (stats.reserved_bytes[ALL].current == stats.allocated_bytes[ALL].current)
-				continue;
-
-			c10::cuda::CUDAGuard guard(device);
-
-			c10::cuda::device_synchronize();
-			check(pinned_trim(pool_of(device), 0));
-			getDeviceStats(device); /* so that what was released counts as freed */
-		}
+		stock->emptyCache(id);
+		stock_follow();
+		if (id == MempoolId_t{ 0, 0 })
+			for (int device = 0; device < gpu_count; device++)
+				pool_trim(*gpus[device]);
 	}
 
 	/* cuDNN sizes its trial workspaces by this. */
 	void cacheInfo(DeviceIndex device, size_t *largest) override
 	{
-		pinned_pool *pool = pool_of(device);
+		pinned_pool *pool = gpu_at(device).pool();
 		pinned_stats stats = stats_of(pool);
 		size_t free_bytes;
-		size_t total_bytes;
 
-		check(pinned_pool_memory(pool, &free_bytes, &total_bytes));
+		check(pinned_pool_memory(pool, &free_bytes, nullptr));
 		*largest = std::max<size_t>(
 			{ *largest, free_bytes,
 			  stats.reserved_bytes - stats.allocated_bytes - stats.pending_bytes });
@@ -271,20 +237,14 @@ class DeviceAllocator final : public cca::CUDAAllocator
 	{
 		TORCH_CHECK(fraction >= 0 && fraction <= 1, "invalid fraction: ", fraction,
 			    "; it must be from 0 to 1");
-
-		auto cap = std::max<size_t>(1, fraction * getMemoryInfo(device).second);
-		std::string setting = "device_max:" + (fraction < 1 ? std::to_string(cap) : "none");
-
-		check(pinned_pool_set(pool_of(device), setting.c_str()));
+		gpu_at(device).limit_set(fraction);
 	}
 
 	double getMemoryFraction(DeviceIndex device) override
 	{
-		size_t free_bytes;
-		size_t cap;
+		Gpu &gpu = gpu_at(device);
 
-		check(pinned_pool_memory(pool_of(device), &free_bytes, &cap));
-		return double(cap) / getMemoryInfo(device).second;
+		return double(gpu.allowed_bytes()) / gpu.memory().second;
 	}
 
 	void attachOutOfMemoryObserver(cca::OutOfMemoryObserver observer) override
@@ -294,249 +254,350 @@ class DeviceAllocator final : public cca::CUDAAllocator
 		observers.push_back(std::move(observer));
 	}
 
-	/* ---- Statistics ---- */
+	/* ---- Statistics, snapshots and history ---- */
 
 	DeviceStats getDeviceStats(DeviceIndex device) override
 	{
-		pinned_stats now = used(device) ? stats_of(pool_of(device)) : pinned_stats{};
-		DeviceStats stats = ledger.with_stats(device, [&](DeviceStats &kept) {
-			stat_follow(kept.reserved_bytes[ALL], now.reserved_bytes,
-				    now.peak_reserved_bytes);
-			return kept;
-		});
-		auto &active = stats.active_bytes[ALL];
-
-		stats.reserved_bytes[size_t(StatType::LARGE_POOL)] = stats.reserved_bytes[ALL];
-		stats.active = stats.allocation;
-		stats.active_bytes = stats.allocated_bytes;
-		active.current += now.pending_bytes;
-		active.peak = std::max(active.peak, active.current);
-		stats.max_split_size = -1;
-		return stats;
+		return gpu_at(device).stats();
 	}
 
 	void resetAccumulatedStats(DeviceIndex device) override
 	{
-		getDeviceStats(device);
-		stats_reset(device, &c10::CachingAllocator::Stat::reset_accumulated);
-		ledger.with_stats(device, [](DeviceStats &stats) { stats.num_ooms = 0; });
+		gpu_at(device).reset_accumulated();
 	}
 
 	void resetPeakStats(DeviceIndex device) override
 	{
-		stats_reset(device, &c10::CachingAllocator::Stat::reset_peak);
-		if (used(device))
-			check(pinned_pool_reset_peaks(pool_of(device)));
+		gpu_at(device).reset_peaks();
 	}
 
-	/* ---- Graphs and MemPool ---- */
-
-	void createOrIncrefPool(DeviceIndex device, MempoolId_t id,
-				std::shared_ptr<cca::CUDAAllocator> source) override
+	cca::SnapshotInfo snapshot(MempoolId_t id AND_SINCE_11(bool with_traces)) override
 	{
-		if (source)
-			unsupported("A MemPool with an allocator of its own");
-		ledger.pool_retain(device, id);
+		cca::SnapshotInfo info = stock->snapshot(id AND_SINCE_11(with_traces));
+
+		if (id != MempoolId_t{ 0, 0 })
+			return info;
+		for (int device = 0; device < gpu_count; device++)
+			blocks_describe(*gpus[device], info.segments);
+		std::sort(info.segments.begin(), info.segments.end(), [](auto &a, auto &b) {
+			return std::pair(a.device, a.address) < std::pair(b.device, b.address);
+		});
+		history.merge_into(info.device_traces);
+		return info;
 	}
 
+	void
+	recordHistory(bool enabled, cca::CreateContextFn recorder, size_t most, RecordContext when,
+		      bool clear AND_SINCE_11(const std::vector<std::string> &skipped)) override
+	{
+		uint32_t skipped_bits = 0;
+
+		stock->recordHistory(enabled, recorder, most, when, clear AND_SINCE_11(skipped));
+#if SINCE(11)
+		for (const std::string &action : skipped)
+			skipped_bits |=
+				1U << c10::CachingDeviceAllocator::parseTraceEntryAction(action);
+#endif
+		history.configure(enabled, recorder, most, when, clear, skipped_bits);
+	}
+
+	void attachAllocatorTraceTracker(cca::AllocatorTraceTracker tracker) override
+	{
+		stock->attachAllocatorTraceTracker(tracker);
+		history.attach(std::move(tracker));
+	}
+
+	void pushCompileContext(std::string &name) override
+	{
+		stock->pushCompileContext(name);
+		History::compile_context_push(name);
+	}
+
+	void popCompileContext() override
+	{
+		stock->popCompileContext();
+		History::compile_context_pop();
+	}
+
+#if SINCE(12)
+	Context getContextForPointer(const void *ptr) override
+	{
+		Block block;
+
+		return block_find(ptr, block) ? block.context() : stock->getContextForPointer(ptr);
+	}
+#endif
+
+#if SINCE(14)
+	void annotateMemory(const void *ptr, const std::string &text) override
+	{
+		Block block;
+
+		if (!block_find(ptr, block))
+			return stock->annotateMemory(ptr, text);
+		history.add(TraceEntry::ANNOTATE, block.gpu->index, ptr, block.requested_bytes,
+			    block.stream, history.context(RecordContext::ALLOC), text);
+	}
+#endif
+
+	/* ---- Graphs and MemPools ---- */
+
+	/* From 2.11 on, the host shim tells the pools of captures. Before, any route may be one. */
 	void beginAllocateToPool(DeviceIndex device, MempoolId_t id, StreamFilter filter) override
 	{
-		ledger.pool_retain(device, id);
-		try {
-			ledger.route_begin(device, id, std::move(filter));
-		} catch (...) {
-			ledger.pool_release(device, id);
-			throw;
-		}
+		stock->beginAllocateToPool(device, id, filter);
+		routes.begin(device, id, std::move(filter));
+		if (!SINCE(11))
+			pinned_capture_begin();
 	}
 
 	void endAllocateToPool(DeviceIndex device, MempoolId_t id) override
 	{
-		ledger.route_end(device, id);
+		if (routes.end(device, id) && !SINCE(11))
+			pinned_capture_end();
+		stock->endAllocateToPool(device, id);
+		stock_follow();
 	}
 
-	void releasePool(DeviceIndex device, MempoolId_t id) override
+	void setUseOnOOM(DeviceIndex device, MempoolId_t id AND_SINCE_11(bool lend)) override
 	{
-		ledger.pool_release(device, id);
-	}
-
-	int getPoolUseCount(DeviceIndex device, MempoolId_t id) override
-	{
-		return ledger.pool_uses(device, id);
-	}
-
-	void setUseOnOOM(DeviceIndex device, MempoolId_t id, bool lend) override
-	{
-		check(pinned_private_set_flags(ledger.pool_handle(device, id).get(),
-					       lend ? PINNED_LEND : 0));
-	}
-
-	bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t id,
-				      const std::unordered_set<void *> &expected) override
-	{
-		return ledger.live_in(device, id) == expected;
-	}
-
-	std::shared_ptr<cca::AllocatorState> getCheckpointState(DeviceIndex device,
-								MempoolId_t id) override
-	{
-		return std::make_shared<Checkpoint>(device, id);
+		stock->setUseOnOOM(device, id AND_SINCE_11(lend));
+#if SINCE(11)
+		if (!lend)
+			return;
+#endif
+		may_borrow = true;
 	}
 
 	cca::CheckpointDelta
 	setCheckpointPoolState(DeviceIndex device,
 			       std::shared_ptr<cca::AllocatorState> state) override
 	{
-		auto &checkpoint = dynamic_cast<Checkpoint &>(*state);
-		cca::CheckpointDelta delta;
+		cca::CheckpointDelta delta =
+			stock->setCheckpointPoolState(device, std::move(state));
 
-		for (void *ptr : ledger.live_in(device, checkpoint.pool)) {
-			delta.ptrs_freed.push_back(ptr);
-			block_free(ptr);
-		}
-		ledger.checkpoint_revive(checkpoint.held);
-		for (void *ptr : checkpoint.held)
-			delta.dataptrs_allocd.emplace_back(ptr, ptr, block_free,
-							   cuda_device(device));
+		for (at::DataPtr &data : delta.dataptrs_allocd)
+			adopt(data);
+		stock_follow();
 		return delta;
 	}
 
-	/* ---- What has no counterpart here ---- */
-
-	bool isEnabled() const override
+#if SINCE(13)
+	at::DataPtr allocateWithAddress(size_t size, void *ptr) override
 	{
-		return true;
+		at::DataPtr data = stock->allocateWithAddress(size, ptr);
+
+		adopt(data);
+		stock_follow();
+		return data;
 	}
 
-	void enable(bool caching) override
+	void markCaptureBegin(DeviceIndex device) override
 	{
-		if (!caching)
-			unsupported("Turning the cache off");
+		stock->markCaptureBegin(device);
+		captures++;
 	}
 
-	bool isHistoryEnabled() override
+	void markCaptureEnd(DeviceIndex device) override
 	{
+		stock->markCaptureEnd(device);
+		captures--;
+	}
+#endif
+
+      private:
+	/* cudaGetDevice() is a large part of a warm allocation, and threads contend in it. */
+	DeviceIndex current_device() const
+	{
+		return gpu_count == 1 ? 0 : c10::cuda::current_device();
+	}
+
+	Gpu &gpu_at(int device)
+	{
+		TORCH_CHECK(device >= 0 && device < gpu_count, "Invalid device argument ", device,
+			    ": it does not exist, or CUDA has not been initialised");
+		return *gpus[device];
+	}
+
+	/* A deleter is given only the address. The GPU of the thread's last block comes first. */
+	bool block_find(const void *ptr, Block &block)
+	{
+		static thread_local int last;
+		int count = gpu_count, device = last;
+
+		for (int tried = 0; tried < count; tried++, device = (device + 1) % count) {
+			pinned_pool *pool = gpus[device]->pool_if_started();
+
+			if (pool && block_query(pool, ptr, block)) {
+				block.gpu = gpus[last = device];
+				return true;
+			}
+		}
 		return false;
 	}
 
-	void recordHistory(bool enabled, cca::CreateContextFn, size_t, cca::RecordContext, bool,
-			   const std::vector<std::string> &) override
+	/* PyTorch expects all of an allocator's tensors to have the same deleter. */
+	void adopt(at::DataPtr &data)
 	{
-		if (enabled)
-			unsupported("Recording memory history");
+		(void)data.compare_exchange_deleter(stock_deleter, tensor_free);
 	}
 
-	cca::SnapshotInfo snapshot(MempoolId_t, bool) override
+	void stock_follow()
 	{
-		unsupported("A memory snapshot");
+		for (int device = 0; device < gpu_count; device++)
+			gpus[device]->stock_follow();
 	}
 
-	void attachAllocatorTraceTracker(cca::AllocatorTraceTracker) override
+	/* Older releases do not say whether a route is a capture's, and assume so themselves. */
+	bool may_be_capturing() const
 	{
-		unsupported("Tracking the allocator's segments");
+		return SINCE(13) ? captures > 0 : routes.any();
 	}
 
-	void setNoSplit(DeviceIndex device, MempoolId_t id) override
+	/*
+	 * Programs rely on PyTorch's cudaFree to wait even for streams that were never
+	 * recorded. A capture forbids waiting, so then, as in PyTorch, the cache stays.
+	 * Returns whether anything was released.
+	 */
+	bool pool_trim(Gpu &gpu)
 	{
-		/* The MemPool's constructor is about to fail, so its destructor will not run. */
-		ledger.pool_release(device, id);
-		unsupported("MemPool(no_split=True)");
+		pinned_stats before = gpu.pool_follow();
+
+		if (may_be_capturing() || before.reserved_bytes == before.allocated_bytes)
+			return false;
+
+		c10::cuda::CUDAGuard guard(gpu.index);
+
+		c10::cuda::device_synchronize();
+		check(pinned_trim(gpu.pool(), 0));
+		return gpu.pool_follow().reserved_bytes < before.reserved_bytes;
 	}
 
-	cca::ShareableHandle shareIpcHandle(void *) override
-	{
-		unsupported("Sending a CUDA tensor to another process");
-	}
-
-	std::shared_ptr<void> getIpcDevPtr(std::string) override
-	{
-		unsupported("Receiving a CUDA tensor from another process");
-	}
-
-	std::vector<cca::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex) override
-	{
-		return {};
-	}
-
-      private:
-	/* Asking about an unused GPU must not create a context on it. */
-	bool used(DeviceIndex device)
-	{
-		return device >= 0 && device < device_count && c10::cuda::hasPrimaryContext(device);
-	}
-
-	void *block_alloc(DeviceIndex device, size_t size, cudaStream_t stream)
+	void *tensor_alloc(DeviceIndex device, size_t size, cudaStream_t stream)
 	{
 		if (!size)
 			return nullptr;
 
-		Block block;
-		int result;
+		Gpu &gpu = gpu_at(device);
 
-		block.size = size;
-		block.device = device;
-		block.stream = stream;
-		if (PrivateRef pool = ledger.route(block))
-			result = pinned_private_alloc(pool.get(), size, stream, &block.ptr);
-		else
-			result = pinned_alloc_async(pool_of(device), size, stream, &block.ptr);
-		if (result == -ENOMEM)
-			out_of_memory(device, size);
-		check(result);
-		ledger.add(block);
-		block_report(block, block.rounded());
-		return block.ptr;
+		if (C10_UNLIKELY(routes.any() && routes.take(device, stream)))
+			return routed_alloc(gpu, size, stream);
+
+		void *ptr = block_alloc(gpu, size, stream);
+
+		return C10_LIKELY(ptr) ? ptr : block_alloc_again(gpu, size, stream);
 	}
 
-	[[noreturn]] void out_of_memory(DeviceIndex device, size_t size)
+	/* NULL if PyTorch's allocator is out of memory. */
+	void *stock_alloc(Gpu &gpu, size_t size, cudaStream_t stream)
+	{
+		void *ptr = nullptr;
+
+		gpu.stock_limit();
+		try {
+			ptr = stock->raw_alloc_with_stream(size, stream);
+		} catch (const c10::OutOfMemoryError &) {
+			/* Its message knows nothing of the pool, so the caller makes another. */
+		}
+		gpu.stock_follow();
+		return ptr;
+	}
+
+	C10_NOINLINE void *routed_alloc(Gpu &gpu, size_t size, cudaStream_t stream)
+	{
+		void *ptr = stock_alloc(gpu, size, stream);
+
+		if (!ptr && pool_trim(gpu))
+			ptr = stock_alloc(gpu, size, stream);
+		if (!ptr)
+			out_of_memory(gpu, size, stream, "It was for a CUDA graph or a MemPool.");
+		return ptr;
+	}
+
+	/* The pool has done all that it can. What is left is memory that PyTorch holds. */
+	C10_NOINLINE void *block_alloc_again(Gpu &gpu, size_t size, cudaStream_t stream)
 	{
 		std::string reason = pinned_last_error();
-		pinned_pool *pool = pool_of(device);
-		size_t free_bytes = 0;
-		size_t total_bytes = 0;
+		auto *callbacks = c10::FreeCudaMemoryCallbacksRegistry();
+		int64_t held = gpu.stock_follow().reserved_bytes[ALL].current;
+		bool freed = false;
+		void *ptr = nullptr;
 
-		pinned_pool_memory(pool, &free_bytes, &total_bytes);
-		ledger.with_stats(device, [](DeviceStats &stats) { stats.num_ooms++; });
-		c10::reportOutOfMemoryToProfiler(size, allocated_bytes(device),
-						 stats_of(pool).reserved_bytes,
-						 cuda_device(device));
+		gpu.retries++;
+		/* These free the tensors that other processes have finished with. */
+		for (const std::string &name : callbacks->Keys())
+			freed |= callbacks->Create(name)->Execute();
+		if (held && !may_be_capturing()) {
+			stock->emptyCache({ 0, 0 });
+			stock_follow();
+			freed |= gpu.stock_follow().reserved_bytes[ALL].current < held;
+		}
+		if (freed)
+			ptr = block_alloc(gpu, size, stream);
+		if (!ptr && may_borrow)
+			ptr = stock_alloc(gpu, size, stream);
+		if (!ptr)
+			out_of_memory(gpu, size, stream, "libpinned: " + reason);
+		return ptr;
+	}
+
+	/* Tools match on PyTorch's wording, and read the figures out of it. */
+	[[noreturn]] void out_of_memory(Gpu &gpu, size_t size, cudaStream_t stream,
+					const std::string &detail)
+	{
+		using c10::CachingAllocator::format_size;
+
+		auto [free_bytes, total_bytes] = gpu.memory();
+		size_t allowed = gpu.allowed_bytes();
+		DeviceStats stats = gpu.stats();
+		int64_t allocated = stats.allocated_bytes[ALL].current;
+		int64_t reserved = std::max(stats.reserved_bytes[ALL].current, allocated);
+
+		gpu.failures++;
+		if (history.wanted())
+			history.add(TraceEntry::OOM, gpu.index,
+				    reinterpret_cast<void *>(free_bytes), size, stream,
+				    history.context(RecordContext::STATE));
+		c10::reportOutOfMemoryToProfiler(size, allocated, reserved,
+						 { at::kCUDA, gpu.index });
 
 		std::unique_lock guard(observers_mutex);
 		auto to_call = observers;
 
 		guard.unlock();
 		for (auto &observer : to_call)
-			observer(device, size, total_bytes, free_bytes);
-		/* Training frameworks look for these first words. */
-		C10_THROW_ERROR(OutOfMemoryError,
-				c10::str("CUDA out of memory. Tried to allocate ",
-					 c10::CachingAllocator::format_size(size), " on GPU ",
-					 int(device), ". libpinned: ", reason));
+			observer(gpu.index, size, allowed, free_bytes);
+
+		TORCH_CHECK_WITH(OutOfMemoryError, size < size_t(1) << 60,
+				 "CUDA out of memory. Tried to allocate more than 1EB memory.");
+		C10_THROW_ERROR(
+			OutOfMemoryError,
+			c10::str("CUDA out of memory. Tried to allocate ", format_size(size),
+				 ". GPU ", int(gpu.index), " has a total capacity of ",
+				 format_size(total_bytes), " of which ", format_size(free_bytes),
+				 " is free. ",
+				 allowed < total_bytes ? format_size(allowed) + " allowed; " : "",
+				 "Of the allocated memory ", format_size(allocated),
+				 " is allocated by PyTorch, and ",
+				 format_size(reserved - allocated),
+				 " is reserved by PyTorch but unallocated. ", detail));
 	}
 
-	static void stats_reset(DeviceIndex device, void (c10::CachingAllocator::Stat::*reset)())
-	{
-		ledger.with_stats(device, [&](DeviceStats &stats) {
-			for (StatArray *array : { &stats.allocation, &stats.allocated_bytes,
-						  &stats.requested_bytes, &stats.reserved_bytes })
-				for (auto &stat : *array)
-					(stat.*reset)();
-		});
-	}
+	const c10::DeleterFnPtr stock_deleter = stock->raw_deleter();
+	std::array<Gpu *, C10_COMPILE_TIME_MAX_GPUS> gpus{};
+	std::atomic<int> gpu_count{}, captures{};
+	std::atomic<bool> caching{ true };
+	std::atomic<bool> may_borrow{}; /* some MemPool has offered its idle memory */
+	bool inherited = false;
+	Routes routes;
 
-	std::atomic<int> device_count{};
 	std::mutex observers_mutex;
 	std::vector<cca::OutOfMemoryObserver> observers;
 };
 
-void fork_prepare()
+void tensor_free(void *ptr)
 {
-	ledger.mutex.lock();
-}
-
-void fork_finish()
-{
-	ledger.mutex.unlock();
+	installed->free(ptr);
 }
 
 } // namespace
@@ -549,12 +610,18 @@ extern "C" int pinned_torch_install_device(void)
 
 	if (cca::get()->initialized())
 		return 0;
-
-	auto *allocator = new DeviceAllocator;
-
-	/* A forked worker may drop CUDA tensors that it has inherited. */
-	pthread_atfork(fork_prepare, fork_finish, fork_finish);
-	cca::allocator.store(allocator);
-	c10::SetAllocator(at::kCUDA, allocator, 1);
+	installed = new DeviceAllocator(cca::get());
+	pthread_atfork(nullptr, nullptr, [] { installed->forked(); });
+	cca::allocator.store(installed);
+	c10::SetAllocator(at::kCUDA, installed, 1);
 	return 1;
+}
+
+/* Lets a process that keeps PyTorch's allocator receive tensors from one that has ours. */
+extern "C" void pinned_torch_install_receiver(void)
+{
+	using namespace pinned_shim;
+
+	if (!dynamic_cast<ipc::Receiver *>(cca::get()))
+		cca::allocator.store(new ipc::Receiver(cca::get()));
 }

@@ -77,15 +77,15 @@ bool work_record(pinned_pool *pool, void *ptr, c10::Stream stream)
 void block_free(void *ptr)
 {
 	pinned_pool *pool;
-	size_t size;
+	pinned_block_info block;
 
-	if (pinned_default_pool(PINNED_HOST, &pool) || pinned_find(pool, ptr, nullptr, &size))
+	if (pinned_default_pool(PINNED_HOST, &pool) || !block_query(pool, ptr, block))
 		return;
 
 	auto &share = tally.share();
 
 	share.remove(TENSORS, 1);
-	share.remove(BYTES, size);
+	share.remove(BYTES, block.requested_bytes);
 	pinned_free(pool, ptr);
 }
 
@@ -165,7 +165,8 @@ class HostAllocator final : public at::HostAllocator
 		Stat tensors = tally.read(TENSORS);
 		at::HostStats stats;
 
-		stat_follow(reserved, now.reserved_bytes, now.peak_reserved_bytes);
+		stat_follow(reserved, now.reserved_bytes);
+		reserved.peak = now.peak_reserved_bytes;
 #if SINCE(10)
 		stats.allocated_bytes = reserved;
 		stats.active_bytes = tally.read(BYTES);
@@ -187,7 +188,7 @@ class HostAllocator final : public at::HostAllocator
 		pinned_stats now = stats_of(pool_of(PINNED_HOST));
 		std::lock_guard guard(mutex);
 
-		stat_follow(reserved, now.reserved_bytes, now.peak_reserved_bytes);
+		stat_follow(reserved, now.reserved_bytes);
 		reserved.reset_accumulated();
 		tally.reset_accumulated();
 		reset_ns = now.fault_ns + now.register_ns;
@@ -235,8 +236,7 @@ class HostAllocator final : public at::HostAllocator
 #endif
 
 #if SINCE(14)
-	/* While the history of pinned memory is recorded, PyTorch's allocator serves and keeps it.
-	 */
+	/* While the history of pinned memory is recorded, PyTorch's allocator serves it. */
 	void record_history(bool enabled, c10::CachingDeviceAllocator::CreateContextFn recorder,
 			    size_t most, c10::CachingDeviceAllocator::RecordContext when,
 			    bool clear) override
