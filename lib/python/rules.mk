@@ -4,7 +4,8 @@
 # With GPU_PYTHON=python3, test-gpu and bench use a Python that already has PyTorch.
 # BENCH_PYTHON_ARGS="--only generation" picks among the jobs of bench-python.
 
-PY_PIPS := torch==2.11.0 numpy safetensors pillow hatchling pytest pytest-timeout pytest-xdist
+PY_TOOLS := numpy safetensors pillow hatchling pytest pytest-timeout pytest-xdist
+PY_PIPS := torch==2.11.0 $(PY_TOOLS)
 TEST_PIPS += $(PY_PIPS)
 TEST_DEBS += g++
 
@@ -38,6 +39,25 @@ $(BUILD)/fake-cuda/runtime.so: $(BUILD)/tests/python/fake_runtime.o | fake-cuda
 test-python: python-env python-site $(BUILD)/fake-cuda/runtime.so
 	@$(PY_ENV) OMP_NUM_THREADS=1 tests/run.sh pytest python $(VENV)/bin/pytest -q -rs -n 2 tests/python \
 		--ignore tests/python/gpu $(PYTEST_FLAGS)
+
+# The other PyTorch releases, each in an environment of its own. The last one for each major
+# version of CUDA is installed as users install it, and lends its dependencies to the rest.
+TORCH_CUDA12 := 2.8.0 2.9.1 2.10.0
+TORCH_CUDA13 := 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
+TORCH_TESTS := $(addprefix tests/python/test_,shims.py install.py examples.py loader_results.py)
+torch_donor = $(lastword $(if $(filter $(1),$(TORCH_CUDA12)),$(TORCH_CUDA12),$(TORCH_CUDA13)))
+
+TEST_SUITES += test-torch-$(lastword $(TORCH_CUDA13))
+
+.PHONY: test-torch-all
+test-torch-all:
+	@$(RUN_TESTS) suites torch test-python $(addprefix test-torch-,$(TORCH_CUDA12) $(TORCH_CUDA13))
+
+test-torch-%: python-site $(BUILD)/fake-cuda/runtime.so
+	@tools/dev/install-debs.sh g++
+	@PYTHON=$(PYTHON) tests/python/torch-env.sh $(VENV)-torch $* $(call torch_donor,$*) $(PY_TOOLS)
+	@$(PY_ENV) OMP_NUM_THREADS=1 tests/run.sh pytest torch-$* $(VENV)-torch-$*/bin/python -m pytest \
+		-q -rs -n 2 $(TORCH_TESTS) $(PYTEST_FLAGS)
 
 test-gpu: test-python-gpu
 test-python-gpu: python-env python-site
