@@ -44,7 +44,7 @@ static void lane_destroy(struct lane *lane)
 	free(lane);
 }
 
-/* A clean sliver would keep the grain that it shares with the lane from ever being remapped. */
+/* A clean sliver would keep the piece that it shares with the lane from ever being remapped. */
 static void lane_absorb(struct lane *lane, struct heap_range *range, uint64_t point)
 {
 	if (range && range->size < SOURCE_GRAIN &&

@@ -75,8 +75,7 @@ void heap_init(struct heap *heap);
 void heap_destroy(struct heap *heap);
 void heap_bin_init(struct heap_bin *bin);
 
-/* Makes sure of metadata for @calls calls of heap_add(), heap_take() or heap_split(). 0 or -ENOMEM.
- */
+/* Makes sure of metadata for @calls calls that add, take or split. 0 or -ENOMEM. */
 int heap_stock(struct heap *heap, size_t calls);
 
 /* Adds new space as a taken range. NULL if out of stock. */

@@ -138,8 +138,7 @@ int block_use(struct block *block, struct timeline *timeline, bool open);
 /* Marks the point that the open uses, and the block's lane, have now reached. */
 void block_close_uses(struct block *block);
 
-/* Gives all but the first @size bytes of a live, tracked block back. Needs heap stock for one call.
- */
+/* Cuts a live, tracked block down to @size. The heap must have stock for one call. */
 void block_shorten(struct blocks *set, struct block *block, size_t size);
 
 /* Sends an idle block on its way: to wait for its uses, then back to its arena. */

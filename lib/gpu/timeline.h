@@ -102,8 +102,9 @@ static inline bool timeline_has_graph(const struct timeline *timeline,
 static inline struct timeline *timeline_after(struct timeline *timeline)
 {
 	struct list *streams = &timeline->set->streams;
+	struct list *next = timeline->link.next == streams ? streams->next : timeline->link.next;
 
-	return list_next(streams, timeline, link) ?: list_first(streams, struct timeline, link);
+	return container_of(next, struct timeline, link);
 }
 
 static inline struct timeline *timeline_hold(struct timeline *timeline)
@@ -145,8 +146,7 @@ int timeline_fence(struct timeline *timeline, CUstream handle);
 /* Fences all streams of the timeline's context. Results are as for the next call. Unlocks. */
 int timeline_fence_context(struct timeline *timeline, enum fence_effort effort);
 
-/* Fences the stream without its handle. -EALREADY if needless, -EBUSY if not possible now. Unlocks.
- */
+/* Fences the stream with no handle. -EALREADY if needless, -EBUSY if not now. Unlocks. */
 int timeline_fence_blind(struct timeline *timeline, enum fence_effort effort);
 
 /* Waits for all its work, while no other thread uses the set. False if it cannot. Unlocks. */

@@ -107,8 +107,9 @@ int pinned_pool_set_map_hook(struct pinned_pool *pool, pinned_map_fn fn, void *a
 /* ---- Blocks ---- */
 
 /*
- * Blocks are aligned to at least 256 bytes; a size of 0 gives NULL, and freeing
- * NULL does nothing. A foreign, interior or repeated free is -EINVAL.
+ * Blocks are aligned to at least 256 bytes, and host blocks of 4 KiB or more to
+ * 4 KiB. A size of 0 gives NULL, and freeing NULL does nothing. A foreign, interior
+ * or repeated free is -EINVAL.
  *
  * A freed block is not reused before the work queued up to the free is done on
  * every stream named for it in pinned_alloc_async(), pinned_record_stream() or

@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* What the parts of the library that build on a pool may ask of it beyond pinned.h. No lock needed.
- */
+/* What the layers above may ask of a pool beyond pinned.h. No lock is needed. */
 #ifndef PINNED_POOL_CLIENT_H
 #define PINNED_POOL_CLIENT_H
 

@@ -55,7 +55,7 @@ static bool rescue_borrow(struct request *request)
 	return false;
 }
 
-/* A grain that lies partly in each of two bins can be remapped once they are one. */
+/* A piece that lies partly in each of two bins can be remapped once they are one. */
 static bool rescue_merge(struct rescue *rescue)
 {
 	struct request *request = rescue->request;

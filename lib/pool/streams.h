@@ -28,6 +28,8 @@ static inline size_t sweep_begin(struct pinned_pool *pool, const struct sweep *s
 
 	*first = all || !set->cursor ? list_first(&set->streams, struct timeline, link) :
 				       set->cursor;
+	if (!*first)
+		return 0;
 	return all ? set->count : sweep->most;
 }
 

@@ -76,8 +76,7 @@ struct source_ops {
 	/* Fills in remapping->addr. */
 	int (*map)(struct source *source, struct remapping *remapping);
 	int (*unmap)(struct source *source, const struct remapping *remapping);
-	/* Optional. A block will use the first @size bytes through @mapping, a first or second one.
-	 */
+	/* Optional. A block is going to use the first @size bytes of @mapping. */
 	void (*use)(struct source *source, const struct remapping *mapping, size_t size);
 
 	/* Optional. @extents are all mappings; no other operation runs meanwhile. */

@@ -102,8 +102,9 @@ bool permit_holds(struct permit *permit, size_t size)
 	struct headroom room;
 	size_t remaining;
 
-	if (!permit->budget || ((permit->unchecked += size) <= RECHECK_BYTES &&
-				clock_ns() < permit->checked_ns + RECHECK_NS))
+	if (!permit->budget ||
+	    (atomic_fetch_add(&permit->unchecked, size) + size <= RECHECK_BYTES &&
+	     clock_ns() < permit->checked_ns + RECHECK_NS))
 		return true;
 	permit->unchecked = 0;
 	permit->checked_ns = clock_ns();

@@ -165,10 +165,11 @@ static void of_eight_processes_four_are_served_and_four_refused(void **state)
 
 static void a_process_that_locks_all_its_memory_is_refused_too(void **state)
 {
-	struct pinned_pool *pool = host_pool("cuda:off,threads:1");
+	struct pinned_pool *pool;
 	void *block;
 
 	memory_limit(LIMIT);
+	pool = host_pool("cuda:off,threads:1");
 	assert_that(!mlockall(MCL_FUTURE));
 	assert_error(pinned_alloc(pool, 2 * LIMIT, &block), ENOMEM, "256 MiB");
 	block_new(pool, LIMIT / 4);
