@@ -28,6 +28,19 @@ def pair() -> tuple[socket.socket, socket.socket]:
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
+def greet(end: socket.socket) -> None:
+    """Tells the worker that its requests will be answered."""
+    end.send(b"!", socket.MSG_NOSIGNAL)
+
+
+def is_greeted(end: socket.socket) -> bool:
+    end.setblocking(False)
+    try:
+        return bool(end.recv(1))
+    except OSError:
+        return False
+
+
 def send(end: socket.socket, message: Request | Grant | Refusal, fd: int | None = None) -> None:
     data = pickle.dumps(message)
     if fd is None:

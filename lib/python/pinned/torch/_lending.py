@@ -81,6 +81,8 @@ class SlotServer:
             return
         self._workers = workers
         self.pins()
+        for end in self._ends:
+            _channel.greet(end)
         for end in self.worker_ends:
             end.close()
         self._thread = threading.Thread(target=self._serve, name=_THREAD_NAME, daemon=True)

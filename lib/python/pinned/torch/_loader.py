@@ -8,6 +8,7 @@ unpickles it (`_unpacking`). `_slots` owns the memory, and `_lending` hands it t
 """
 
 import functools
+import operator
 from typing import Any, Self, TypeVar
 
 import torch
@@ -19,6 +20,21 @@ from ._slots import SlotStore
 from ._stacking import PinningCollate
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
+
+# The private parts of PyTorch that workers and threads use. If a version lacks one, that has to
+# show before they start, while the loader can still run as it is.
+_privates_find = operator.attrgetter(
+    "_C.DisableTorchFunction",
+    "_C._are_functorch_transforms_active",
+    "_C._has_storage",
+    "_C._is_torch_function_mode_enabled",
+    "_C._len_torch_dispatch_stack",
+    "_tensor._rebuild_from_type_v2",
+    "_utils._rebuild_tensor_v2",
+    "UntypedStorage._new_shared",
+    "utils.data._utils.collate.default_collate_fn_map",
+    *(["_C._cuda_hasPrimaryContext"] if torch.version.cuda else []),
+)
 
 _every_loader = False
 
@@ -68,6 +84,7 @@ def _iterators_hook() -> None:
         stock_init(self, loader, *args, **kwargs)
         if _every_loader or isinstance(getattr(loader, "timeout", None), _OurTimeout):
             try:
+                _privates_find(torch)
                 _collate_replace(self, loader)
             except Exception as error:
                 _stock_warn(error)

@@ -16,6 +16,7 @@ import torch
 from torch.utils import data
 
 from .._gather import gather
+from . import _channel
 from ._borrowing import Borrower, Loan, NoSlotError, aligned
 from ._layout import Layout, Piece, View
 from ._redirecting import Redirection
@@ -24,6 +25,8 @@ from ._unpacking import InSlot, Parcel, Place, tensor_at
 
 # Up to this much goes through PyTorch's pipe, which is quicker than asking for a slot.
 _INLINE_BYTES = 64 << 10
+# Packing only slows batches that hold no tensor. Until one does, few are looked at.
+_LOOK_EVERY_BATCHES = 256
 
 
 def _is_ours_to_send(tensor: torch.Tensor) -> bool:
@@ -73,29 +76,41 @@ class Packer:
         self._ends = ends
         self._main_pid = os.getpid()
         self._connected = False
+        self._batches = 0
+        self._seen_tensors = False
         stock = collate is data.default_collate or collate is data.default_convert
         self._patience = 0 if stock else FRUITLESS_BATCHES
 
     def __call__(self, samples: Any) -> Any:
-        if not self._connected:
-            worker = data.get_worker_info()
-            if worker is None or os.getpid() == self._main_pid:
-                return self._collate(samples)  # the workers are threads, and pickle nothing
-            self._connect(worker.id)
+        if not (self._connected or self._connect()):
+            return self._collate(samples)
+        self._batches += 1
+        if not self._seen_tensors and not self._is_time_to_look():
+            return self._collate(samples)
         places: list[Place] = []
         try:
             pieces, views = self._collate_and_split(samples)
+            self._seen_tensors |= bool(views)
             places = self._pieces_place(pieces)
             return Parcel(self._token, places, views, self._borrower.refusal)
         finally:
             self._borrower.finish({place.slot for place in places if isinstance(place, InSlot)})
 
-    def _connect(self, worker: int) -> None:
-        self._borrower = Borrower(self._ends.pop(worker))
+    def _is_time_to_look(self) -> bool:
+        return self._batches <= FRUITLESS_BATCHES or self._batches % _LOOK_EVERY_BATCHES == 0
+
+    def _connect(self) -> bool:
+        worker = data.get_worker_info()
+        if worker is None or os.getpid() == self._main_pid:
+            return False  # the workers are threads, and pickle nothing
+        if not _channel.is_greeted(self._ends[worker.id]):
+            return False  # the iterator is of a kind that does not start the lending thread
+        self._borrower = Borrower(self._ends.pop(worker.id))
         for end in self._ends:
             end.close()
         self._redirection = Redirection(self._borrower)
         self._connected = True
+        return True
 
     def _collate_and_split(self, samples: Any) -> tuple[list[Piece], dict[int, View]]:
         """The last piece is the pickle. A stack's piece is owned by its loan, not by a tensor.

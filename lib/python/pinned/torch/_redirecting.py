@@ -31,8 +31,9 @@ class _Stack:
     def __init__(self, attempt: Callable[..., Any]) -> None:
         self._attempt = attempt
         functools.update_wrapper(self, stock_stack)
-        # TorchScript knows PyTorch's functions by their identity.
-        torch.jit._builtins._register_builtin(self, "aten::stack")
+        # TorchScript, which later versions lack, knows PyTorch's functions by their identity.
+        with contextlib.suppress(AttributeError):
+            torch.jit._builtins._register_builtin(self, "aten::stack")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -53,6 +54,9 @@ class _Stack:
 
     def __hash__(self) -> int:
         return hash(stock_stack)
+
+    def __reduce__(self) -> Any:
+        return stock_stack.__reduce__()
 
 
 class Redirection:
@@ -137,7 +141,7 @@ def _calls_are_observed() -> bool:
         torch._C._are_functorch_transforms_active()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
+        or (hasattr(torch._C, "_get_tracing_state") and torch._C._get_tracing_state())
     )
 
 
