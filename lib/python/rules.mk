@@ -6,7 +6,10 @@
 
 PY_TOOLS := numpy safetensors pillow hatchling pytest pytest-timeout pytest-xdist
 PY_PIPS := torch==2.11.0 $(PY_TOOLS)
-TEST_PIPS += $(PY_PIPS)
+# The DataLoader is tested and measured under these.
+PY_FRAMEWORKS := accelerate==1.15.0 lightning==2.6.6 torchdata==0.11.0 torchvision==0.26.0 \
+	transformers==5.17.0
+TEST_PIPS += $(PY_PIPS) $(PY_FRAMEWORKS)
 TEST_DEBS += g++
 
 GPU_PYTHON ?= $(VENV)/bin/python
@@ -20,7 +23,7 @@ $(BUILD)/gather.so: $(BUILD)/lib/python/gather.o
 
 python-env: setup-build
 	@tools/dev/install-debs.sh g++ python3 python3-venv ca-certificates
-	@PYTHON=$(PYTHON) tools/dev/install-pips.sh $(VENV) $(PY_PIPS)
+	@PYTHON=$(PYTHON) tools/dev/install-pips.sh $(VENV) $(PY_PIPS) $(PY_FRAMEWORKS)
 
 wheel: setup-build
 	@tools/dev/install-debs.sh python3 python3-venv ca-certificates
@@ -66,7 +69,6 @@ test-python-gpu: python-env python-site
 
 bench: bench-python
 bench-python: python-env python-site
-	@PYTHON=$(PYTHON) tools/dev/install-pips.sh $(VENV) transformers
 	$(PY_ENV) $(GPU_PYTHON) tools/bench/python/bench.py $(BENCH_PYTHON_ARGS)
 
 .PHONY: bench-regions

@@ -2,11 +2,13 @@
 """Data sets and collate functions, here so that spawned workers can import them."""
 
 import collections
+import contextlib
 import dataclasses
 import os
 import random
 import signal
 import time
+from unittest import mock
 
 import numpy as np
 import torch
@@ -107,6 +109,10 @@ def collate_arrays(samples):
     return np.stack([x.numpy() for x, _ in samples])
 
 
+def stack_twice(image: torch.Tensor):
+    return torch.stack([image, image])
+
+
 def collate_first_row_too(samples):
     images, _ = data.default_collate(samples)
     return torch.from_numpy(images.numpy()[0]), images
@@ -158,6 +164,29 @@ def slots():
 
 def in_slot(tensor):
     return any(0 <= tensor.data_ptr() - slot.ptr < slot.size for slot in slots())
+
+
+def mapping_of(tensor):
+    """The line of /proc/self/maps, which tells a worker whether the tensor is in a slot."""
+    with open("/proc/self/maps") as maps:
+        for line in maps:
+            start, end = (int(part, 16) for part in line.split()[0].split("-"))
+            if start <= tensor.data_ptr() < end:
+                return line
+    raise AssertionError("not mapped")
+
+
+@contextlib.contextmanager
+def deliveries():
+    """Gives a list that says, for each slot that is delivered meanwhile, whether it is pinned."""
+    seen, deliver = [], _slots.SlotStore.deliver
+
+    def watched(store, slot):
+        seen.append(slot.pinned)
+        return deliver(store, slot)
+
+    with mock.patch.object(_slots.SlotStore, "deliver", watched):
+        yield seen
 
 
 def assert_same(ours, theirs):

@@ -29,12 +29,7 @@ def is_intact(images, first):
 def collate_checked(collate):
     def check(batch):
         images, _ = collate(batch)
-        with open("/proc/self/maps") as maps:
-            for line in maps:
-                start, end = (int(part, 16) for part in line.split()[0].split("-"))
-                if start <= images.data_ptr() < end:
-                    return images, line
-        raise AssertionError("not mapped")
+        return images, samples.mapping_of(images)
 
     return check
 
@@ -143,6 +138,38 @@ def test_nothing_outlives_the_loader():
         time.sleep(0.05)
     assert open_descriptors() <= before[0]
     assert threading.active_count() <= before[1]
+
+
+@isolated
+def test_idle_loaders_cost_next_to_nothing():
+    loaders = [DataLoader(IMAGES, 4, sampler=range(12), num_workers=1) for _ in range(200)]
+    list(loaders[0])
+    before = open_descriptors()
+    for loader in loaders:
+        assert all(in_slot(images) for images, _ in loader)
+    assert open_descriptors() <= before + 16
+    assert sum(slot.size for slot in samples.slots()) <= 8 * MiB
+
+
+@isolated
+def test_small_loader_neither_uses_nor_keeps_large_slots():
+    large, small = (DataLoader(IMAGES, n, sampler=range(4 * n), num_workers=1) for n in (40, 2))
+    for loader in (large, small, large, small):
+        assert all(in_slot(images) for images, _ in loader)
+    del large
+    assert {slot.size for slot in samples.slots()} == {2 * MiB}
+
+
+def test_tensors_that_come_late_are_noticed():
+    dataset = Mapped(lambda index: "text" if index < 10 else samples.image(index)[0], 270)
+    loader = DataLoader(dataset, None, num_workers=1)
+    assert [x if isinstance(x, str) else in_slot(x) for x in loader][9::260] == ["text", True]
+
+
+def test_small_batches_need_no_slot():
+    with samples.deliveries() as slots:
+        assert len(list(DataLoader(torch.zeros(64, 128), 8, num_workers=1))) == 8
+    assert not slots
 
 
 @isolated

@@ -31,6 +31,7 @@ CASES = {
     "batch_sampler": (IMAGES, {"batch_size": 1, "batch_sampler": [[3], [0, 1, 2, 9], [5, 5]]}),
     "padded": (RAGGED, {"collate_fn": samples.collate_padded}),
     "list": (RAGGED, {"collate_fn": samples.collate_list, "pin_memory": True}),
+    "arrays": (IMAGES, {"collate_fn": samples.collate_arrays}),
     "stack": (IMAGES, {"collate_fn": samples.collate_stack}),
     "short alias": (IMAGES, {"collate_fn": samples.collate_first_row_too}),
     "vmap": (IMAGES, {"collate_fn": samples.collate_vmap}),

@@ -1,4 +1,8 @@
 # SPDX-License-Identifier: MIT
+import ctypes
+import os
+
+import pinned.torch
 import pytest
 import samples
 import torch
@@ -74,3 +78,38 @@ def test_no_workers():
     batches = [x for x, _ in DataLoader(IMAGES, 4, pin_memory=True)]
     assert all(batch.is_pinned() for batch in batches)
     assert_in_order(batches)
+
+
+@isolated
+def test_cuda_is_untouched_until_the_process_uses_a_gpu():
+    pinned.torch.install(loader=True)
+    loader = torch.utils.data.DataLoader(IMAGES, 4, num_workers=2, persistent_workers=True)
+    assert all(samples.in_slot(x) for x, _ in loader)
+    assert not torch.cuda.is_initialized()
+    if not (child := os.fork()):  # fails if the driver has been started
+        os._exit(ctypes.CDLL("libcuda.so.1").cuInit(0))
+    assert os.waitpid(child, 0)[1] == 0
+    copies = [
+        (x.cuda(non_blocking=True), index < 8 or x.is_pinned())
+        for index, (x, _) in enumerate(loader)
+    ]
+    assert all(is_pinned for _, is_pinned in copies)
+    assert_in_order([copy for copy, _ in copies])
+
+
+@pytest.mark.parametrize("pin_memory", [False, True])
+@isolated(CXX="/missing", XDG_CACHE_HOME="/dev/null/missing")
+def test_delayed_copies_without_a_shim(pin_memory):
+    warm_up()
+    batches = iter(DataLoader(IMAGES, 4, num_workers=2, pin_memory=pin_memory))
+    with delayed():
+        copies = [x.cuda(non_blocking=True) for x, _ in batches]
+    torch.cuda.synchronize()
+    assert_in_order(copies)
+
+
+@isolated
+def test_frameworks_reach_the_same_loss():
+    import frameworks
+
+    frameworks.compare_with_stock()
