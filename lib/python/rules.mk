@@ -2,7 +2,8 @@
 #
 # The tests and benchmarks use the wheel, unpacked in $(PY_SITE), and never the source folder.
 # With GPU_PYTHON=python3, test-gpu and bench use a Python that already has PyTorch.
-# BENCH_PYTHON_ARGS="--only generation" picks among the jobs of bench-python.
+# BENCH_PYTHON_ARGS="--only generation" picks among the jobs of bench-python, and
+# BENCH_DATALOADER_ARGS="--only trainer" among those of bench-dataloader.
 
 PY_TOOLS := numpy safetensors pillow hatchling pytest pytest-timeout pytest-xdist
 PY_PIPS := torch==2.11.0 $(PY_TOOLS)
@@ -16,7 +17,7 @@ GPU_PYTHON ?= $(VENV)/bin/python
 PY_SITE := $(BUILD)/python
 PY_ENV = PYTHONPATH=$(abspath $(PY_SITE)) PINNED_WHEELS=$(abspath $(BUILD)/wheel) BUILD=$(BUILD)
 
-.PHONY: python-env wheel python-site test-python test-python-gpu bench-python
+.PHONY: python-env wheel python-site test-python test-python-gpu bench-python bench-dataloader
 
 $(BUILD)/gather.so: $(BUILD)/lib/python/gather.o
 	$(LINK) -shared -o $@ $<
@@ -67,9 +68,12 @@ test-python-gpu: python-env python-site
 	@$(PY_ENV) tests/run.sh pytest python-gpu $(GPU_PYTHON) -m pytest -q -rs -n 4 \
 		tests/python/gpu $(PYTEST_FLAGS)
 
-bench: bench-python
+bench: bench-python bench-dataloader
 bench-python: python-env python-site
 	$(PY_ENV) $(GPU_PYTHON) tools/bench/python/bench.py $(BENCH_PYTHON_ARGS)
+
+bench-dataloader: python-env python-site
+	$(PY_ENV) $(GPU_PYTHON) tools/bench/python/loaders.py $(BENCH_DATALOADER_ARGS)
 
 .PHONY: bench-regions
 bench: bench-regions

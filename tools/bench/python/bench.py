@@ -18,16 +18,14 @@ TITLES = {
     "generation": "Llama, 8 layers, batches of 32: 256 tokens after 256, with a growing KV cache",
     "big_tensor": "A pinned tensor of 4.1 GiB",
     "load_file": "A cached 4 GiB safetensors file to the GPU",
-    "loader": "DataLoader to the GPU, 8 workers, 256x3x224x224 floats from memory",
-    "jpeg": "The same, bound by JPEG decoding",
     "pinned_pairs": "Warm pinned allocate + free of 1 MiB, through PyTorch's allocator interface",
     "device_pairs": "The same on the device, each thread on a stream of its own",
 }
 VARIANTS = {
     "stock": list(TITLES),
-    "tuned": [name for name in TITLES if name not in ("loader", "jpeg")],
-    "host": ["training", "big_tensor", "load_file", "loader", "jpeg", "pinned_pairs"],
-    "device": [name for name in TITLES if name not in ("loader", "jpeg")],
+    "tuned": list(TITLES),
+    "host": ["training", "big_tensor", "load_file", "pinned_pairs"],
+    "device": list(TITLES),
 }
 # The "tuned" variant is stock PyTorch with these settings.
 TUNING = {

@@ -3,7 +3,6 @@
 
 import gc
 import importlib
-import io
 import json
 import os
 import random
@@ -15,83 +14,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pinned.torch
 import safetensors.torch
 import torch
 from gpt2 import GPT2
 from pairs import device_pairs, pinned_pairs
-from PIL import Image
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils import data
 
 Figures = dict[str, float]
-Sample = tuple[torch.Tensor, int]
 
 MIB, GIB = 1 << 20, 1 << 30
-WORKERS = 8
-BATCH = 256
-PRIMED_BATCHES = 2 * WORKERS
-
-
-class InMemory(data.Dataset[Sample]):
-    """1.2 GB of decoded images: far more than the processor's caches hold."""
-
-    def __init__(self) -> None:
-        self.images = torch.empty(2048, 3, 224, 224)
-        self.images[:] = torch.arange(2048.0).view(-1, 1, 1, 1)
-
-    def __getitem__(self, index: int) -> Sample:
-        return self.images[index % 2048], index % 2048
-
-
-class Jpegs(data.Dataset[Sample]):
-    """Decodes and scales a 500 by 375 picture, the usual size in ImageNet."""
-
-    def __init__(self) -> None:
-        noise = np.random.default_rng(0).integers(256, size=(94, 125, 3), dtype=np.uint8)
-        file = io.BytesIO()
-        Image.fromarray(noise).resize((500, 375)).save(file, "JPEG", quality=90)
-        self.jpeg = file.getvalue()
-
-    def __getitem__(self, index: int) -> Sample:
-        picture = Image.open(io.BytesIO(self.jpeg)).resize((224, 224), Image.Resampling.BILINEAR)
-        return torch.from_numpy(np.array(picture)).permute(2, 0, 1).contiguous() / 255, index
 
 
 def now() -> float:
     torch.cuda.synchronize()
     return time.perf_counter()
-
-
-def loader_run(ours: bool, dataset: data.Dataset[Sample], batches: int, verify: bool) -> Figures:
-    kind = pinned.torch.DataLoader if ours else data.DataLoader
-    order = random.Random(0).sample(range(batches * BATCH), batches * BATCH)
-    loader = kind(dataset, BATCH, sampler=order, num_workers=WORKERS, pin_memory=True)
-    wrong = torch.zeros((), dtype=torch.int64, device="cuda")
-    marks = {0: now()}
-    for count, (images, labels) in enumerate(loader, 1):
-        images, labels = images.cuda(non_blocking=True), labels.cuda(non_blocking=True)
-        if verify:
-            wrong += (images != labels.view(-1, 1, 1, 1)).any()
-        if count in (1, PRIMED_BATCHES, batches):
-            marks[count] = now()
-    if wrong:
-        sys.exit("a batch reached the GPU corrupted")
-    rate = (batches - PRIMED_BATCHES) / (marks[batches] - marks[PRIMED_BATCHES])
-    return {
-        "GB/s": rate * images.nbytes / 1e9,
-        "images/s": rate * BATCH,
-        "seconds to the first batch": marks[1] - marks[0],
-    }
-
-
-def loader(ours: bool, _: Path) -> Figures:
-    return loader_run(ours, InMemory(), 400 if ours else 64, verify=True)
-
-
-def jpeg(ours: bool, _: Path) -> Figures:
-    return loader_run(ours, Jpegs(), 48, verify=False)
 
 
 def load_file(ours: bool, folder: Path) -> Figures:
@@ -247,8 +184,6 @@ WORKLOADS: dict[str, Callable[[bool, Path], Figures]] = {
         generation,
         big_tensor,
         load_file,
-        loader,
-        jpeg,
         pinned_pairs,
         device_pairs,
     )
