@@ -7,7 +7,7 @@
 
 #include "pinned.h"
 
-#define FALLBACK_KINDS 9
+#define FALLBACK_KINDS 10
 
 struct fallbacks {
 	atomic_uint taken; /* every enum pinned_fallback so far */

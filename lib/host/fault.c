@@ -73,14 +73,20 @@ static bool range_collapse(const struct fault *fault, size_t at, size_t size)
 	return !madvise(fault->addr + at, size, MADV_COLLAPSE);
 }
 
-/* Where shmem_enabled allows huge pages, the first fault brings the last small page too. */
-static bool page_faults_huge(const struct fault *fault, size_t at)
+static bool page_end_is_resident(const struct fault *fault, size_t at)
 {
 	unsigned char resident = 0;
 
-	return !range_populate(fault, seed_offset(fault, at), SMALL_PAGE) &&
-	       !mincore(fault->addr + at + HUGE_PAGE - SMALL_PAGE, SMALL_PAGE, &resident) &&
+	return !mincore(fault->addr + at + HUGE_PAGE - SMALL_PAGE, SMALL_PAGE, &resident) &&
 	       (resident & 1);
+}
+
+/* Where shmem_enabled allows huge pages, the first fault brings the last small page too. */
+static bool page_faults_huge(const struct fault *fault, size_t at)
+{
+	return !fault->residence_unknown &&
+	       !range_populate(fault, seed_offset(fault, at), SMALL_PAGE) &&
+	       page_end_is_resident(fault, at);
 }
 
 static size_t range_make_huge(const struct fault *fault, size_t at, size_t size)
@@ -147,6 +153,9 @@ int fault_begin(struct fault *fault)
 	if (!fault->can_collapse)
 		madvise(fault->addr, fault->size,
 			fault->want_huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+	/* Some sandboxes call every page resident. */
+	fault->residence_unknown =
+		fault->want_huge && !fault->in_use && page_end_is_resident(fault, 0);
 	/* A write that gets a huge page zeroes it under the file's lock, one thread at a time. */
 	fault->collapse_first = fault->can_collapse && !page_faults_huge(fault, 0);
 	return 0;

@@ -23,7 +23,7 @@ struct fault {
 
 	struct job job;
 	size_t chunk;
-	bool can_collapse, collapse_first;
+	bool can_collapse, collapse_first, residence_unknown;
 	struct permit permit;
 	_Atomic size_t huge_bytes;
 	atomic_int failure;

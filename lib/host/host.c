@@ -130,6 +130,12 @@ static int host_release(struct source *source, const struct extent *extent)
 	if (err)
 		return err;
 	region_empty(region);
+	if (store_stuck(region->store)) {
+		error_format("the kernel will not punch pages out of a memory file");
+		fallback_take(
+			&source->fallbacks, PINNED_FALLBACK_RELEASE, PINNED_LOG_WARNING,
+			"trimmed memory stays, for later growth, until the pool is destroyed");
+	}
 	free(region);
 	return 0;
 }
@@ -155,6 +161,9 @@ static void host_describe(struct source *source, struct pinned_stats *stats)
 {
 	struct host *host = host_of(source);
 
+	for (enum store_kind kind = 0; kind < STORE_KINDS; kind++)
+		stats->reserved_bytes += store_stuck(&host->stores[kind]);
+	stats->peak_reserved_bytes = MAX(stats->peak_reserved_bytes, stats->reserved_bytes);
 	stats->huge_bytes = host->huge_bytes;
 	stats->threads = workers_count(&host->workers);
 	pthread_mutex_lock(&host->lock);

@@ -29,6 +29,7 @@ void store_init(struct store *store, enum store_kind kind)
 	pthread_mutex_init(&store->lock, NULL);
 	heap_init(&store->offsets);
 	heap_bin_init(&store->unused);
+	heap_bin_init(&store->stuck);
 }
 
 void store_destroy(struct store *store)
@@ -162,10 +163,10 @@ int store_promise(const struct store *store)
 	return 0;
 }
 
-static void claim_drop(struct store *store, struct heap_range *claim)
+static void claim_drop(struct store *store, struct heap_range *claim, struct heap_bin *bin)
 {
 	pthread_mutex_lock(&store->lock);
-	heap_put(&store->offsets, claim, &store->unused, 0);
+	heap_put(&store->offsets, claim, bin, 0);
 	pthread_mutex_unlock(&store->lock);
 }
 
@@ -177,7 +178,8 @@ int store_claim(struct store *store, size_t size, int node, struct heap_range **
 	pthread_mutex_lock(&store->lock);
 	err = store_open(store);
 	if (!err) {
-		gap = heap_fit(&store->unused, size, false);
+		gap = store->kind == STORE_KMOD ? NULL : heap_fit(&store->stuck, size, false);
+		gap = gap ?: heap_fit(&store->unused, size, false);
 		err = gap ? store_extend(store, gap->addr + size) :
 			    error_set(ENOMEM, "a pool cannot hold more than %s",
 				      SIZE_TEXT(PINNED_LEASE_MAX));
@@ -189,12 +191,11 @@ int store_claim(struct store *store, size_t size, int node, struct heap_range **
 	if (!err && store->kind == STORE_KMOD) {
 		err = kmod_fill(store, *claim, node);
 		if (err)
-			claim_drop(store, *claim);
+			claim_drop(store, *claim, &store->unused);
 	}
 	return err;
 }
 
-/* Offsets whose pages would not go are not used again. The pages then go with the file. */
 void store_release(struct store *store, struct heap_range *claim)
 {
 	struct pinned_range_args args = { .offset = claim->addr, .size = claim->size };
@@ -206,8 +207,17 @@ void store_release(struct store *store, struct heap_range *claim)
 		failed = TEMP_FAILURE_RETRY(fallocate(store->fd,
 						      FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
 						      (off_t)claim->addr, (off_t)claim->size));
-	if (!failed)
-		claim_drop(store, claim);
+	claim_drop(store, claim, failed ? &store->stuck : &store->unused);
+}
+
+size_t store_stuck(struct store *store)
+{
+	size_t bytes;
+
+	pthread_mutex_lock(&store->lock);
+	bytes = store->stuck.bytes;
+	pthread_mutex_unlock(&store->lock);
+	return bytes;
 }
 
 int store_seal(struct store *store)

@@ -21,6 +21,7 @@ struct store {
 	uint64_t size;
 	struct heap offsets;
 	struct heap_bin unused;
+	struct heap_bin stuck; /* released, but the kernel has kept the pages */
 };
 
 static inline size_t store_grain(enum store_kind kind)
@@ -42,6 +43,8 @@ int store_promise(const struct store *store);
 
 /* Punches the pages out, since forked children may still map them. */
 void store_release(struct store *store, struct heap_range *claim);
+
+size_t store_stuck(struct store *store);
 
 /* Fixes the file's size for good. */
 int store_seal(struct store *store);

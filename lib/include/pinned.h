@@ -211,6 +211,7 @@ enum pinned_fallback {
 	PINNED_FALLBACK_REGISTER = 1 << 6, /* the driver refused a registration */
 	PINNED_FALLBACK_THREADS = 1 << 7, /* workers could not be started */
 	PINNED_FALLBACK_VMM = 1 << 8, /* no virtual memory calls: cuMemAlloc is used */
+	PINNED_FALLBACK_RELEASE = 1 << 9, /* the kernel kept pages that were trimmed */
 };
 
 /* Cause and remedy of one fallback, valid as long as the pool; NULL if it was not taken. */

@@ -81,7 +81,7 @@ struct source_ops {
 
 	/* Optional. @extents are all mappings; no other operation runs meanwhile. */
 	int (*grant)(struct source *source, int peer, const struct extent *extents, size_t count);
-	/* Fills in device, threads and huge_bytes. */
+	/* Fills in device, threads and huge_bytes, and adds what it could not release. */
 	void (*describe)(struct source *source, struct pinned_stats *stats);
 	void (*destroy)(struct source *source);
 };

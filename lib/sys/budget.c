@@ -4,8 +4,7 @@
 #include "base/error.h"
 #include "base/size.h"
 
-/* Left for the rest of the process, and for the page tables of the kernel and the driver. */
-#define MARGIN (16 * MIB)
+/* A share of what is available is left too, as page tables grow with the size. */
 #define MARGIN_SHARE 200
 /* Programs that post no claims may be using up the same limit, so it is read again this often. */
 #define RECHECK_BYTES (128 * MIB)
@@ -27,7 +26,7 @@ static _Atomic uint64_t stale_before_us;
 void budget_read(const struct budget *budget, struct headroom *room)
 {
 	limits_memory(budget->cgroups, budget->topology, room);
-	room->available = sub_or_zero(room->available, MARGIN);
+	room->available = sub_or_zero(room->available, HEADROOM_MARGIN);
 	room->available = round_down(room->available - room->available / MARGIN_SHARE, HUGE_PAGE);
 }
 
@@ -111,7 +110,8 @@ bool permit_holds(struct permit *permit, size_t size)
 	limits_memory(permit->budget->cgroups, permit->budget->topology, &room);
 	/* Other threads' steps may be in the usage already, and still be in the claim. */
 	remaining = sub_or_zero(permit->claim.remaining, RECHECK_BYTES / 2);
-	return room.available >= MAX(remaining, MIN(size, permit->claim.remaining)) + MARGIN / 2;
+	return room.available >=
+	       MAX(remaining, MIN(size, permit->claim.remaining)) + HEADROOM_MARGIN / 2;
 }
 
 void permit_spend(struct permit *permit, size_t size)

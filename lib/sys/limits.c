@@ -102,9 +102,11 @@ void cgroup_find(struct cgroup *cgroup, const char *controller, const char *memb
 	size_t capacity = 0;
 
 	cgroup->version = 0;
+	cgroup->counts_hugetlb = false;
 	if (!mounts)
 		return;
 	while (getline(&line, &capacity, mounts) > 0) {
+		bool counts_hugetlb = strstr(line, "memory_hugetlb_accounting");
 		const char *below;
 
 		if (!mount_match(line, controller, version, &root, &point))
@@ -115,6 +117,7 @@ void cgroup_find(struct cgroup *cgroup, const char *controller, const char *memb
 			continue;
 		cgroup->root = strlen(point);
 		cgroup->version = version;
+		cgroup->counts_hugetlb = counts_hugetlb;
 		if (below)
 			break;
 	}
@@ -151,7 +154,7 @@ static int level_parent(const struct cgroup *cgroup, int level)
 static uint64_t cgroup_used(const struct cgroup *cgroup, int level)
 {
 	bool v1 = cgroup->version == 1;
-	uint64_t usage = 0, cache, dirty;
+	uint64_t usage = 0, cache, dirty, slab;
 	char stat[8192];
 
 	sysfile_number(&usage, "%.*s/%s", level, cgroup->path,
@@ -161,7 +164,9 @@ static uint64_t cgroup_used(const struct cgroup *cgroup, int level)
 		sysfile_field(stat, v1 ? "total_inactive_file" : "inactive_file");
 	dirty = sysfile_field(stat, v1 ? "total_dirty" : "file_dirty") +
 		sysfile_field(stat, v1 ? "total_writeback" : "file_writeback");
-	return sub_or_zero(usage, sub_or_zero(cache, dirty));
+	/* Some of the dentries and inodes are in use. Version 1 has no such figure. */
+	slab = sysfile_field(stat, "slab_reclaimable");
+	return sub_or_zero(usage, sub_or_zero(cache, dirty) + slab - slab / 8);
 }
 
 static void headroom_lower(struct headroom *room, const struct cgroup *cgroup, int level,
@@ -303,6 +308,12 @@ uint64_t limits_hugetlb(const struct cgroups *cgroups, size_t page_size, int nod
 	for (int level = level_first(cgroup); level; level = level_parent(cgroup, level)) {
 		bytes = MIN(bytes, hugetlb_room(cgroup, level, name, ""));
 		bytes = MIN(bytes, hugetlb_room(cgroup, level, name, "rsvd."));
+	}
+	if (cgroups->memory.counts_hugetlb) {
+		struct headroom room = { .available = UINT64_MAX };
+
+		cgroup_headroom(&cgroups->memory, &room);
+		bytes = MIN(bytes, sub_or_zero(room.available, HEADROOM_MARGIN));
 	}
 	return round_down(bytes, page_size);
 }

@@ -12,11 +12,15 @@ struct cgroup {
 	char path[PATH_MAX];
 	size_t root;
 	int version; /* 0 if the controller is not mounted */
+	bool counts_hugetlb; /* against the memory limit too */
 };
 
 struct cgroups {
 	struct cgroup memory, hugetlb, cpu;
 };
+
+/* Left for the rest of the process, and for the page tables of the kernel and the driver. */
+#define HEADROOM_MARGIN (16 * MIB)
 
 /* Ordinary memory, by the tightest of the limits. Clean page cache counts as available. */
 struct headroom {

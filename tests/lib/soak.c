@@ -132,7 +132,9 @@ static struct footprint round_run(struct soak *soak)
 		assert_cmp(stats.allocs, ==, stats.frees);
 		assert_cmp(stats.requested_bytes, ==, 0);
 		assert_cmp(stats.pending_bytes, ==, 0);
-		assert_cmp(stats.reserved_bytes, ==, 0);
+		/* An injected failure of fallocate() leaves pages behind. */
+		if (!(stats.fallbacks & PINNED_FALLBACK_RELEASE))
+			assert_cmp(stats.reserved_bytes, ==, 0);
 	}
 	return (struct footprint){ os_usage(), mallinfo2().uordblks };
 }

@@ -41,7 +41,7 @@ static struct pinned_stats pool_exercise(const char *settings)
 		assert_cmp(fake_cuda_state().pageable_copies, <=,
 			   fake_cuda_calls("cuMemcpyAsync") / 2);
 	}
-	for (unsigned int bit = 1; bit <= PINNED_FALLBACK_VMM; bit <<= 1)
+	for (unsigned int bit = 1; bit <= PINNED_FALLBACK_RELEASE; bit <<= 1)
 		assert_cmp(!!pinned_fallback_reason(pool, bit), ==, !!(stats.fallbacks & bit));
 	assert_ok(pinned_pool_destroy(pool));
 	return stats;

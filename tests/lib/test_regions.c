@@ -113,6 +113,22 @@ static void trim_gives_pages_back_to_the_kernel(void **state)
 	assert_ok(pinned_pool_destroy(pool));
 }
 
+/* As under gVisor. */
+static void pages_that_cannot_be_punched_out_are_reported_and_used_again(void **state)
+{
+	struct pinned_pool *pool = host_pool(NULL);
+
+	syscall_fail_from("fallocate", 1, EOPNOTSUPP);
+	for (int round = 0; round < 3; round++) {
+		assert_ok(pinned_free(pool, block_new(pool, 64 * MIB)));
+		assert_ok(pinned_trim(pool, 0));
+		assert_cmp(os_usage().file_bytes, ==, 64 * MIB);
+		assert_cmp(stats_of(pool).reserved_bytes, ==, 64 * MIB);
+	}
+	assert_cmp(log_count(PINNED_LOG_WARNING, "until the pool is destroyed"), ==, 1);
+	assert_ok(pinned_pool_destroy(pool));
+}
+
 static void a_registration_with_a_live_block_stays_whole(void **state)
 {
 	struct pinned_pool *pool = host_pool("backend:pages");
@@ -257,6 +273,7 @@ int main(void)
 		fake_test(a_failed_third_registration_is_rolled_back),
 		fake_test(a_background_reserve_reports_its_failure),
 		fake_test(trim_gives_pages_back_to_the_kernel),
+		fake_test(pages_that_cannot_be_punched_out_are_reported_and_used_again),
 		fake_test(a_registration_with_a_live_block_stays_whole),
 		fake_test(descriptors_do_not_grow_with_regions),
 		fake_test(growing_and_trimming_for_ever_needs_no_more_address_space),

@@ -125,6 +125,15 @@ static void only_clean_page_cache_counts_as_available(void **state)
 		   500 + 3000 - 70);
 }
 
+static void most_reclaimable_slab_counts_as_available(void **state)
+{
+	number_put("v2/memory.max", 1024 * MIB);
+	number_put("v2/memory.current", 700 * MIB);
+	file_put("v2/memory.stat", "slab_reclaimable 734003200\nslab 734003200\n");
+	assert_in_range(headroom_of(cgroup_of("memory", "0::/\n", V2_MOUNT)).available, 900 * MIB,
+			1000 * MIB);
+}
+
 static void version_1_has_other_names_and_hidden_ancestors(void **state)
 {
 	struct cgroup cgroup = cgroup_of("memory", "3:memory:/job\n", V1_MOUNTS);
@@ -214,6 +223,7 @@ int main(void)
 		folder_test(each_controller_is_found_in_its_hierarchy),
 		folder_test(the_tightest_ancestor_binds),
 		folder_test(only_clean_page_cache_counts_as_available),
+		folder_test(most_reclaimable_slab_counts_as_available),
 		folder_test(version_1_has_other_names_and_hidden_ancestors),
 		folder_test(cpu_quotas_round_up),
 		folder_test(fields_match_whole_words),

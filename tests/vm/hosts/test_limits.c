@@ -2,6 +2,7 @@
 /* Real cgroups, seccomp filters and resource limits: an error or a fallback, never a signal. */
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
@@ -82,6 +83,22 @@ static void clean_page_cache_is_not_in_the_way(void **state)
 	file_create(LIMIT * 3 / 4);
 	assert_cmp(cgroup_get("memory.usage_in_bytes", "memory.current", ""), >=, LIMIT * 3 / 4);
 	block_checked(host_pool(NULL), LIMIT / 2);
+}
+
+static void reclaimable_dentries_are_not_in_the_way(void **state)
+{
+	char path[300];
+
+	if (cgroup_version() == 1)
+		test_skip("version 1 does not say how much kernel memory can be reclaimed");
+	memory_limit(LIMIT / 2);
+	for (int i = 0; cgroup_get("", "memory.current", "") < (long)LIMIT / 3; i++) {
+		for (int j = 0; j < 10000; j++) {
+			snprintf(path, sizeof(path), "/disk/%0200d.%d", i, j);
+			assert_cmp(access(path, F_OK), ==, -1);
+		}
+	}
+	block_checked(host_pool(NULL), LIMIT / 4);
 }
 
 static void growing_up_to_the_limit_ends_in_an_error(void **state)
@@ -225,6 +242,20 @@ static void a_hugetlb_reservation_limit_gives_no_sigbus(void **state)
 	hugetlb_expect_limit();
 }
 
+static void hugetlb_that_counts_as_memory_is_refused(void **state)
+{
+	void *block;
+
+	if (cgroup_version() == 1)
+		test_skip("only version 2 can count hugetlb pages as memory");
+	assert_that(!mount(NULL, "/sys/fs/cgroup", NULL, MS_REMOUNT, "memory_hugetlb_accounting"));
+	backend_provide("hugetlb", LIMIT, 0);
+	memory_limit(LIMIT / 2);
+	assert_error(pinned_alloc(host_pool("node:0"), LIMIT, &block), ENOMEM, "memory.max");
+	block_checked(host_pool("backend:hugetlb,node:0"), LIMIT / 4);
+	assert_that(!mount(NULL, "/sys/fs/cgroup", NULL, MS_REMOUNT, ""));
+}
+
 static void a_cpu_quota_bounds_the_workers(void **state)
 {
 	struct pinned_pool *pool;
@@ -331,6 +362,7 @@ int main(void)
 		host_test(the_limit_is_found_inside_a_container),
 		host_test(a_limit_lowered_later_counts),
 		host_test(clean_page_cache_is_not_in_the_way),
+		host_test(reclaimable_dentries_are_not_in_the_way),
 		host_test(growing_up_to_the_limit_ends_in_an_error),
 		host_test(pools_growing_at_once_share_the_limit),
 		host_test(of_eight_processes_four_are_served_and_four_refused),
@@ -339,6 +371,7 @@ int main(void)
 		host_test(a_hugetlb_limit_gives_no_sigbus),
 		host_test(a_hugetlb_limit_out_of_sight_gives_no_sigbus),
 		host_test(a_hugetlb_reservation_limit_gives_no_sigbus),
+		host_test(hugetlb_that_counts_as_memory_is_refused),
 		host_test(a_cpu_quota_bounds_the_workers),
 		host_test(with_no_threads_allowed_the_caller_works),
 		host_test(a_file_size_limit_gives_no_sigxfsz),
