@@ -215,6 +215,13 @@ def test_rows_that_cannot_be_replayed_are_counted(pinned):
     assert pinned.run("replay", "-", text=text).stderr.count("skipped") == 2
 
 
+@pytest.mark.parametrize("cut", [1, 8, 14, 25, 30])
+def test_a_log_that_was_cut_in_mid_row(pinned, cut):
+    text = CLEAN + "7,14:21,allocate,0xabc000,64000,0x0"[:cut]
+    assert replay(pinned, text).items() >= FIGURES.items()
+    assert "line 7" in pinned.run("replay", "-", text=text).stderr
+
+
 def test_each_thread_has_its_own_per_thread_stream(pinned):
     rows = [f"{thread},0,allocate,{at + 1:x}00,8,0x2\n" for at, thread in enumerate([5, 6, 7, 5])]
     assert replay(pinned, "".join(rows))["created_streams"] == 3

@@ -78,6 +78,7 @@ int csv_read(struct csv *csv)
 	}
 	if (c == EOF && ferror(csv->in))
 		return error_errno("reading");
+	csv->unended = c == EOF;
 	csv->after_cr = c == '\r';
 	csv->text[length] = '\0';
 	spaces_normalise(csv->text);

@@ -15,6 +15,7 @@ struct csv {
 	FILE *in;
 	uint32_t line; /* the number of the line in @text, from 1 */
 	char text[CSV_MAX_LINE + 1];
+	bool unended; /* the file ends within that line */
 
 	size_t count; /* up to the last field that is not empty */
 	const char *fields[CSV_MAX_FIELDS];

@@ -195,6 +195,9 @@ static void caveats_print(const struct replay *replay)
 	if (replay->trace.unknown_frees)
 		cli_note("frees skipped because the log never allocated their blocks: %" PRIu64,
 			 replay->trace.unknown_frees);
+	if (replay->trace.cut_line)
+		cli_note("line %" PRIu32 " is skipped because the log ends in the middle of it",
+			 replay->trace.cut_line);
 	if (gpu_is_fake())
 		cli_note("this is the tests' fake CUDA driver: times say nothing about a GPU");
 }

@@ -404,7 +404,14 @@ static int line_parse(struct parser *parser)
 	if (!parser->separator)
 		return layout_find(parser);
 	err = csv_split(&parser->csv, parser->separator);
-	return err || !parser->csv.count ? err : row_parse(parser);
+	if (err || !parser->csv.count)
+		return err;
+	/* The job was killed while it wrote this row. */
+	if (parser->csv.unended && parser->csv.count < parser->width) {
+		parser->trace->cut_line = parser->csv.line;
+		return 0;
+	}
+	return row_parse(parser);
 }
 
 int trace_parse(FILE *in, struct trace *trace)

@@ -29,6 +29,7 @@ struct trace {
 	uint64_t peak_bytes; /* the most that is live at once */
 	uint64_t failed_allocs; /* "allocate failure" rows, which are left out */
 	uint64_t unknown_frees; /* of blocks from before the log began, also left out */
+	uint32_t cut_line; /* a last row that the file ends in the middle of, or 0 */
 };
 
 /* 0, or -errno with pinned_last_error() naming the line and nothing left to free. */
