@@ -9,7 +9,7 @@
 #define SLAB_RANGES 64
 /* heap_take() splits at most at both ends. */
 #define RANGES_PER_CALL 2
-/* A bin's key for a range is its room, plus this unless it is apart. */
+/* Bins sort ranges by size. Adding this to the others puts those that are apart first. */
 #define KEY_MAIN ((uint64_t)1 << 62)
 
 struct heap_slab {

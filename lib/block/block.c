@@ -12,7 +12,7 @@ static bool block_search(struct blocks *set, uintptr_t addr, struct block **bloc
 	const struct view *view = range ? NULL : view_find(set->views, addr);
 
 	if (range || view) {
-		/* The first addresses of a view's pages are in no block. */
+		/* If a view has taken the range, no block starts at it, and this finds none. */
 		*block = view ? view->user : block_lookup(set, range->addr, SIZE_MAX);
 		return true;
 	}

@@ -178,7 +178,7 @@ static void view_undo(struct heap *heap, struct view *view, struct arena *arena)
 	for (size_t i = 0; i < view->part_count; i++) {
 		struct view_part *part = &view->parts[i];
 
-		/* Only a lane's ranges have stamps. An arena may since be released or retired. */
+		/* Stamped parts came from a lane. Clean bins may have been closed meanwhile. */
 		if (part->stamp)
 			heap_put(heap, part->range, part->origin, part->stamp);
 		else

@@ -8,7 +8,7 @@
  *
  * Where there are many threads, the caches of idle ones are emptied and put to sleep,
  * and then cost the others nothing. A call that was under way just then may yet leave
- * one block in such a cache, so whoever needs all memory or exact figures wakes them all.
+ * blocks in such a cache, so whoever needs all memory or exact figures wakes them all.
  */
 #ifndef PINNED_CACHE_CACHE_H
 #define PINNED_CACHE_CACHE_H

@@ -86,7 +86,7 @@ static size_t piece_size(const struct span *span, uintptr_t addr)
 	return span->grain ? piece_ceiling(span, addr + 1) - addr : span->size;
 }
 
-/* A piece's first grain is never written, as the owner of its neighbour may be reading that. */
+/* The first grain's flag is left alone, as the owner of the piece below may be reading it. */
 static void piece_join(struct span *span, uintptr_t addr, size_t size, bool joined)
 {
 	if (span->grain)

@@ -144,7 +144,7 @@ struct pinned_block_info {
 	size_t size;
 	void *ptr;
 	size_t requested_bytes;
-	size_t allocated_bytes;
+	size_t allocated_bytes; /* may shrink; use only what was requested */
 	struct CUstream_st *stream; /* that device memory was allocated on, or NULL */
 	void *data; /* from pinned_block_set_data(), or NULL */
 	uint8_t pending; /* freed, and waiting for a stream or a graph */

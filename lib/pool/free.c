@@ -102,7 +102,8 @@ bool pool_cut_slack(struct pinned_pool *pool)
 {
 	int64_t before = pool->caches.live.allocated;
 
+	if (pool->slack.given)
+		blocks_visit(&pool->blocks, block_cut_slack, pool);
 	slack_forget(&pool->slack);
-	blocks_visit(&pool->blocks, block_cut_slack, pool);
 	return pool->caches.live.allocated < before;
 }

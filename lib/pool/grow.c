@@ -39,7 +39,8 @@ static size_t request_allowance(const struct request *request, size_t high)
 	if (pool->on_device)
 		return high + high / 21 +
 		       MIN(sub_or_zero(pool->views.made_bytes, 2 * high) / 8, high / 2);
-	/* Every host view is a lasting registration, so churn of small blocks gets some slack. */
+	/* Every host view is a lasting registration, so a job that keeps making small ones may
+	 * grow. */
 	if (request->block->size < LARGE_BLOCK && pool->views.made >= SMALL_VIEWS_MAX)
 		return high + high / 4 + LARGE_BLOCK;
 	return high;
@@ -80,6 +81,37 @@ static size_t request_ahead(const struct request *request)
 	return MIN(supply_piece(supply, request->block->size), spare);
 }
 
+static bool views_are_few(const struct pinned_pool *pool)
+{
+	const struct views *views = &pool->views;
+
+	return views->idle_count < IDLE_VIEWS_MAX &&
+	       views->idle_bytes <=
+		       IDLE_BYTES_BASE + IDLE_BYTES_PER_RESERVED * pool->supply.reserved;
+}
+
+/* Unmaps the oldest idle views. Those that work may still use are fenced, to go later. Unlocks. */
+static void views_evict(struct pinned_pool *pool)
+{
+	struct views *views = &pool->views;
+	struct view *oldest;
+
+	/* No fence helps a view that a graph holds. */
+	list_for_each(oldest, &views->idle, link) {
+		if (!oldest->timeline || !oldest->timeline->graph_count)
+			break;
+	}
+	if (oldest && oldest->timeline && oldest->point > timeline_cleared(oldest->timeline)) {
+		if (pool->timelines.strict)
+			timeline_fence_context(oldest->timeline, FENCE_CONTEXT);
+		else if (timeline_lacks_fence(oldest->timeline, oldest->point))
+			timeline_fence_blind(oldest->timeline, FENCE_HARMLESS);
+	}
+	/* Where unmapping stalls the process, it is done seldom and in bulk. */
+	views_unmap(views, pool->source->slow_release ? views->idle_count / 2 :
+							sub_or_zero(views->idle_count, 2));
+}
+
 static int request_remap(struct request *request)
 {
 	size_t size = request->block->size, material = view_material(&request->bins, size);
@@ -98,6 +130,8 @@ static int request_remap(struct request *request)
 			return -EAGAIN;
 		}
 	}
+	if (!views_are_few(pool))
+		views_evict(pool);
 	err = view_create(&pool->views, &request->bins, size, request->block->arena,
 			  &request->block->view);
 	if (!err || err == -EAGAIN)
@@ -105,29 +139,6 @@ static int request_remap(struct request *request)
 	/* New memory may still do, from a backend that needs no registration. */
 	request->no_views = true;
 	return -EAGAIN;
-}
-
-/* Whether another view may be made, after making room if that is cheap. Unlocks. */
-static bool views_have_room(struct pinned_pool *pool)
-{
-	struct views *views = &pool->views;
-	struct view *oldest = list_first(&views->idle, struct view, link);
-
-	if (views->idle_count < IDLE_VIEWS_MAX &&
-	    views->idle_bytes <= IDLE_BYTES_BASE + IDLE_BYTES_PER_RESERVED * pool->supply.reserved)
-		return true;
-	if (pool->source->slow_release)
-		return false;
-
-	/* What is still in use now can go the next time. */
-	if (oldest && oldest->timeline && oldest->point > timeline_cleared(oldest->timeline)) {
-		if (pool->timelines.strict)
-			timeline_fence_context(oldest->timeline, FENCE_CONTEXT);
-		else if (timeline_lacks_fence(oldest->timeline, oldest->point))
-			timeline_fence_blind(oldest->timeline, FENCE_HARMLESS);
-	}
-	views_unmap(views, sub_or_zero(views->idle_count, 2));
-	return true;
 }
 
 static int request_grow(struct request *request)
@@ -150,10 +161,11 @@ static int request_grow(struct request *request)
 
 	caches_fold(&pool->caches);
 	high = request_high(request);
+	/* A view is not worth making if it saves only a sliver of the pool. */
 	frugal = pool->supply.reserved + pool->supply.growing + need >
 			 request_allowance(request, high) &&
 		 saving && saving >= MIN(need, high / 128);
-	if (frugal && views_have_room(pool))
+	if (frugal && (views_are_few(pool) || !pool->source->slow_release))
 		return request_remap(request);
 
 	if (next)
@@ -164,7 +176,7 @@ static int request_grow(struct request *request)
 	return err == -ENOMEM && saving ? request_remap(request) : err;
 }
 
-/* Not if memory is short, nor if a reserve has left far more idle than was ever needed. */
+/* Small blocks may take the pool 1/64 past its allowance, unless memory is short. */
 static bool request_may_grow_apart(const struct request *request)
 {
 	const struct supply *supply = &request->pool->supply;
@@ -181,7 +193,7 @@ void request_shape(struct request *request, bool missed)
 	const struct supply *supply = &pool->supply;
 	size_t size = request->exact, room;
 
-	/* What a graph holds never grows. */
+	/* A graph keeps its blocks for good, so slack would be wasted on it. */
 	if (!request->urgent && !request->stream->capture)
 		size = slack_size(&pool->slack, size, missed);
 	if (size > request->exact && supply_cap(supply) != SETTING_NO_LIMIT) {

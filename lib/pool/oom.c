@@ -209,6 +209,7 @@ static bool rescue_callback(struct rescue *rescue)
 	again = fn(pool, request->block->requested, arg);
 	monitor_lock(&pool->monitor);
 	rescue->released = false;
+	rescue->merged = false;
 	rescue->waited = false;
 	return again;
 }

@@ -13,7 +13,10 @@
 
 #define BLOCK_SIZE_MAX ((size_t)1 << 46)
 #define RESERVE_THREADS_MAX 4
-/* An event costs ten times the fast path, so a stream that is alone soon does without. */
+/*
+ * Freeing a large device block records an event, so that other streams can have it soon.
+ * That costs ten times the fast path, so it stops unless streams compete for memory.
+ */
 #define FENCES_OWED_AT_FIRST 16
 #define FENCES_OWED_WHEN_SHARED 256
 
@@ -35,7 +38,7 @@ struct pinned_pool {
 	bool on_device;
 	atomic_bool has_peers;
 	size_t alignment, page; /* blocks of a page or more are whole pages */
-	atomic_uint fences_owed; /* large frees that are still to be fenced at once */
+	atomic_uint fences_owed; /* how many more large frees will record an event */
 
 	struct caches caches;
 	struct blocks blocks;

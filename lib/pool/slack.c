@@ -6,6 +6,8 @@
 /* Smaller blocks share their pieces, so a miss is rare among them. */
 #define SLACK_FROM_BITS 20
 #define RISES_NEEDED 3
+/* Enough for every layer of a model to ask for the same size, between two steps. */
+#define RESTS_MAX 512
 
 size_t slack_size(struct slack *slack, size_t size, bool missed)
 {
@@ -30,6 +32,9 @@ size_t slack_size(struct slack *slack, size_t size, bool missed)
 	if (size > class->largest && (missed || class->rises >= RISES_NEEDED)) {
 		class->largest = size;
 		class->rises = MIN(class->rises + 1, RISES_NEEDED);
+		class->rests = 0;
+	} else if (class->rises && ++class->rests > RESTS_MAX) {
+		*class = (struct size_class){ 0 };
 	}
 	return class->rises >= RISES_NEEDED ? round_up(size, width) : size;
 }
@@ -37,4 +42,5 @@ size_t slack_size(struct slack *slack, size_t size, bool missed)
 void slack_forget(struct slack *slack)
 {
 	memset(slack->classes, 0, sizeof(slack->classes));
+	slack->given = false;
 }

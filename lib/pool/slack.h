@@ -13,10 +13,12 @@
 #define SLACK_CLASSES (8 * 26)
 
 struct slack {
+	bool given; /* some live block may have slack */
 	unsigned int bits; /* a doubling has 2^bits classes */
 	struct size_class {
 		size_t largest;
 		unsigned int rises; /* misses that were larger than all before */
+		unsigned int rests; /* requests since the latest that was */
 	} classes[SLACK_CLASSES];
 };
 

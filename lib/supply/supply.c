@@ -94,15 +94,19 @@ void supply_note(struct supply *supply, const struct obtained *obtained)
 }
 
 /*
- * Every piece costs the driver about the same, whatever its size. But a piece that
- * holds one live byte can be neither remapped nor released, so it must be small
- * beside both the block and the pool. The shares were tuned on the traces in tests/traces.
+ * Every piece costs the driver about the same, whatever its size. But one live byte keeps
+ * a piece from being remapped or released. So a large block is made of several, and a pool
+ * of many blocks has about 128, none larger than its block. Under a cap they are small,
+ * since idle memory that cannot be remapped then means a refusal. The shares were tuned
+ * on the traces in tests/traces.
  */
 size_t supply_piece(const struct supply *supply, size_t block)
 {
-	size_t piece = MAX(MIN(block / 8, 32 * MIB), MAX(block / 16, supply->reserved / 128));
+	size_t for_block = MAX(MIN(block / 8, 32 * MIB), block / 16);
+	size_t for_pool = MIN(supply->reserved / 128, block ?: SIZE_MAX);
+	size_t piece = MIN(MAX(for_block, for_pool), MIN(supply_cap(supply) / 512, PIECE_MAX));
 
-	return round_up(MAX(MIN(piece, PIECE_MAX), 1), supply->increments.unit);
+	return round_up(MAX(piece, 1), supply->increments.unit);
 }
 
 int supply_grow(struct supply *supply, struct demand demand, struct heap_range **range)

@@ -23,11 +23,16 @@
 /* Claims from before this have been waited for in vain: their process is stopped, or lies. */
 static _Atomic uint64_t stale_before_us;
 
+static uint64_t less_margin(uint64_t available)
+{
+	available = sub_or_zero(available, HEADROOM_MARGIN);
+	return round_down(available - available / MARGIN_SHARE, HUGE_PAGE);
+}
+
 void budget_read(const struct budget *budget, struct headroom *room)
 {
 	limits_memory(budget->cgroups, budget->topology, room);
-	room->available = sub_or_zero(room->available, HEADROOM_MARGIN);
-	room->available = round_down(room->available - room->available / MARGIN_SHARE, HUGE_PAGE);
+	room->available = less_margin(room->available);
 }
 
 int budget_error(size_t size, const struct headroom *room)
@@ -44,8 +49,22 @@ void permit_use_cpus(struct permit *permit, const cpu_set_t *cpus, unsigned int 
 	for (unsigned int cpu = 0; cpu < CPU_SETSIZE; cpu++)
 		hash = CPU_ISSET(cpu, cpus) ? hash_bits(hash + cpu + 1, 32) : hash;
 	permit->cpus = MIN((unsigned int)CPU_COUNT(cpus), quota);
+	permit->has_quota = permit->cpus == quota;
 	permit->claim.threads = MIN(threads, permit->cpus);
 	permit->claim.cpus_tag = (uint8_t)hash;
+}
+
+/* Those ahead in other cgroups share only the machine's memory with us. */
+static bool memory_suffices(const struct budget *budget, const struct headroom *room,
+			    const struct queue *ahead, size_t size)
+{
+	struct headroom machine;
+
+	if (size + ahead->bytes <= room->available)
+		return true;
+	limits_machine(budget->topology, &machine);
+	return size + ahead->cgroup_bytes <= room->available &&
+	       size + ahead->bytes <= less_margin(machine.available);
 }
 
 static int permit_wait(const struct permit *permit, size_t size, const atomic_bool *cancel)
@@ -68,14 +87,18 @@ static int permit_wait(const struct permit *permit, size_t size, const atomic_bo
 			least = ahead.bytes;
 			progress = now;
 		}
-		if (size + ahead.bytes <= room.available) {
+		if (memory_suffices(permit->budget, &room, &ahead, size)) {
 			if (!claim->threads || ahead.threads + claim->threads <= permit->cpus ||
 			    now - progress > CPU_PATIENCE_NS || now - start > CPU_WAIT_MAX_NS(size))
 				return 0;
-		} else if (now - progress > MEMORY_PATIENCE_NS ||
-			   now - start > MEMORY_WAIT_MAX_NS) {
-			stale_before_us = start / NS_PER_US;
+		} else if (now - start > MEMORY_WAIT_MAX_NS) {
 			return 0;
+		} else if (now - progress > MEMORY_PATIENCE_NS) {
+			if (!ahead.oldest_us)
+				return 0;
+			/* The others may only be waiting for the oldest, as we are. */
+			stale_before_us = ahead.oldest_us + 1;
+			progress = now;
 		}
 	}
 }
@@ -87,6 +110,10 @@ int permit_get(struct permit *permit, const struct budget *budget, size_t size,
 
 	if (size < TURNS_FROM || cancel)
 		permit->claim.threads = 0;
+	if (permit->has_quota)
+		permit->claim.cpus_tag ^= budget->cgroups->tag;
+	permit->claim.cgroup_tag = budget->cgroups->tag;
+	permit->unstarted = size;
 	permit->budget = budget;
 	claim_post(&permit->claim, size);
 	err = permit_wait(permit, size, cancel);
@@ -99,19 +126,17 @@ int permit_get(struct permit *permit, const struct budget *budget, size_t size,
 bool permit_holds(struct permit *permit, size_t size)
 {
 	struct headroom room;
-	size_t remaining;
 
-	if (!permit->budget ||
-	    (atomic_fetch_add(&permit->unchecked, size) + size <= RECHECK_BYTES &&
-	     clock_ns() < permit->checked_ns + RECHECK_NS))
+	if (!permit->budget)
+		return true;
+	permit->unstarted -= size;
+	if (atomic_fetch_add(&permit->unchecked, size) + size <= RECHECK_BYTES &&
+	    clock_ns() < permit->checked_ns + RECHECK_NS)
 		return true;
 	permit->unchecked = 0;
 	permit->checked_ns = clock_ns();
 	limits_memory(permit->budget->cgroups, permit->budget->topology, &room);
-	/* Other threads' steps may be in the usage already, and still be in the claim. */
-	remaining = sub_or_zero(permit->claim.remaining, RECHECK_BYTES / 2);
-	return room.available >=
-	       MAX(remaining, MIN(size, permit->claim.remaining)) + HEADROOM_MARGIN / 2;
+	return room.available >= size + permit->unstarted + HEADROOM_MARGIN / 2;
 }
 
 void permit_spend(struct permit *permit, size_t size)

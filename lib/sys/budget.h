@@ -12,11 +12,13 @@ struct budget {
 	const struct topology *topology;
 };
 
-/* Leave to fault some memory. It starts out zeroed. */
+/* Permission to fault some memory. Zero it before use. */
 struct permit {
 	const struct budget *budget; /* NULL until it is granted */
 	struct claim claim;
 	unsigned int cpus;
+	bool has_quota; /* the cgroup, rather than the CPU set, bounds @cpus */
+	_Atomic size_t unstarted; /* bytes that no step has begun on */
 	_Atomic size_t unchecked; /* bytes since the limits were last read */
 	_Atomic uint64_t checked_ns;
 };
@@ -25,7 +27,7 @@ struct permit {
 void budget_read(const struct budget *budget, struct headroom *room);
 int budget_error(size_t size, const struct headroom *room);
 
-/* Has a large fault take turns with others that use the same CPUs. Call it before the next. */
+/* Before permit_get(): has a large fault take turns with others that use the same CPUs. */
 void permit_use_cpus(struct permit *permit, const cpu_set_t *cpus, unsigned int quota,
 		     unsigned int threads);
 

@@ -6,14 +6,18 @@
 #include <unistd.h>
 
 /*
- * Each thread id has a slot of two halves. A claim's lock starts in the first half, at the
- * microsecond when it was posted, which wraps. It ends in the second, at a number that is made of
- * what remains, the tag and the threads. Unlocking either end changes that in one step.
+ * Each thread id has a slot of two halves in the file. A claim's lock starts in the first
+ * and ends in the second, at offsets with these bits. Unlocking either end changes its
+ * offset in one step.
+ *
+ *   start   cgroup tag (8) | microsecond of posting (32)
+ *   end     2 MiB units that remain (23) | CPUs tag (8) | threads (9)
  *
  * Processes of different releases read each other's claims, so this layout must stay.
  */
 #define HALF ((uint64_t)1 << 40)
 #define SLOT (2 * HALF)
+#define TIME_BITS 32
 #define THREADS_BITS 9
 #define TAG_BITS 8
 #define REMAINING_SHIFT (TAG_BITS + THREADS_BITS)
@@ -38,8 +42,9 @@ static uint64_t claim_end(const struct claim *claim, size_t remaining)
 }
 
 /*
- * Until it has its time, which is odd, a claim counts as ahead of all. So of two that are
- * posted at once, the later one always sees the earlier, as in Lamport's bakery.
+ * The lock first starts at offset 0, which others count as ahead of them, and only then
+ * gets its time, which is never 0. So of two claims that are posted at once, the later
+ * always sees the earlier, as in Lamport's bakery.
  */
 void claim_post(struct claim *claim, size_t size)
 {
@@ -50,7 +55,9 @@ void claim_post(struct claim *claim, size_t size)
 		return;
 	lock_range(claim->fd, F_RDLCK, claim->slot, claim_end(claim, size));
 	claim->posted_us = clock_ns() / NS_PER_US | 1;
-	lock_range(claim->fd, F_UNLCK, claim->slot, claim->slot + claim->posted_us % HALF);
+	lock_range(claim->fd, F_UNLCK, claim->slot,
+		   claim->slot +
+			   ((uint64_t)claim->cgroup_tag << TIME_BITS | (uint32_t)claim->posted_us));
 	/* Whoever posts after we have looked must get a later time. */
 	while (clock_ns() / NS_PER_US <= claim->posted_us)
 		continue;
@@ -77,27 +84,25 @@ void claim_withdraw(struct claim *claim)
 	claim->fd = -1;
 }
 
-static bool claim_comes_after(const struct claim *claim, uint64_t slot, uint64_t time,
-			      uint64_t since_us)
-{
-	uint64_t lead = (claim->posted_us - time) % HALF;
-
-	if (!time)
-		return true;
-	return lead ? lead < HALF / 2 && claim->posted_us - lead >= since_us : slot < claim->slot;
-}
-
 static void queue_add(struct queue *queue, const struct claim *claim, const struct flock *lock,
 		      uint64_t since_us)
 {
 	uint64_t slot = round_down((uint64_t)lock->l_start, SLOT),
-		 time = (uint64_t)lock->l_start - slot;
-	uint64_t end = time + (uint64_t)lock->l_len - HALF;
+		 start = (uint64_t)lock->l_start - slot;
+	uint64_t end = start + (uint64_t)lock->l_len - HALF,
+		 bytes = (end >> REMAINING_SHIFT) * HUGE_PAGE;
+	int32_t lead = (int32_t)(claim->posted_us - start);
+	uint64_t posted_us = claim->posted_us - (uint64_t)lead;
 
-	if (end >= HALF || !(end >> REMAINING_SHIFT) ||
-	    !claim_comes_after(claim, slot, time, since_us))
+	if (end >= HALF || !bytes)
 		return;
-	queue->bytes += (end >> REMAINING_SHIFT) * HUGE_PAGE;
+	if (start && (lead < 0 || (!lead && slot > claim->slot) || posted_us < since_us))
+		return;
+	if (start)
+		queue->oldest_us = MIN(queue->oldest_us ?: UINT64_MAX, posted_us);
+	queue->bytes += bytes;
+	if (!start || start >> TIME_BITS == claim->cgroup_tag)
+		queue->cgroup_bytes += bytes;
 	if ((uint8_t)(end >> THREADS_BITS) == claim->cpus_tag)
 		queue->threads += end % (1 << THREADS_BITS);
 }

@@ -17,6 +17,7 @@ struct claim {
 	/* Set these first. With no threads, the claim competes for no CPUs. */
 	unsigned int threads;
 	uint8_t cpus_tag; /* the same for claims that use the same CPUs */
+	uint8_t cgroup_tag; /* and for those that share a cgroup's limit */
 
 	int fd; /* -1 if nobody could be told */
 	uint64_t slot, posted_us;
@@ -25,7 +26,8 @@ struct claim {
 
 /* What the claims that came before one add up to. */
 struct queue {
-	uint64_t bytes;
+	uint64_t bytes, cgroup_bytes;
+	uint64_t oldest_us; /* when the first of them was posted, or 0 */
 	unsigned int threads; /* on the same CPUs */
 };
 

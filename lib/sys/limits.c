@@ -125,17 +125,6 @@ void cgroup_find(struct cgroup *cgroup, const char *controller, const char *memb
 	fclose(mounts);
 }
 
-void cgroups_find(struct cgroups *cgroups)
-{
-	static const char mountinfo[] = "/proc/self/mountinfo";
-	char membership[8192];
-
-	sysfile_read(membership, sizeof(membership), "/proc/self/cgroup");
-	cgroup_find(&cgroups->memory, "memory", membership, mountinfo);
-	cgroup_find(&cgroups->hugetlb, "hugetlb", membership, mountinfo);
-	cgroup_find(&cgroups->cpu, "cpu", membership, mountinfo);
-}
-
 /* Levels are lengths of a prefix of the path, from our cgroup to the mount point; 0 ends them. */
 static int level_first(const struct cgroup *cgroup)
 {
@@ -149,6 +138,36 @@ static int level_parent(const struct cgroup *cgroup, int level)
 			return level;
 	}
 	return 0;
+}
+
+/* A hash of the outermost cgroup that has a memory limit, or else of our own. */
+static uint8_t cgroup_tag(const struct cgroup *cgroup)
+{
+	const char *file = cgroup->version == 1 ? "memory.limit_in_bytes" : "memory.max";
+	int outermost = level_first(cgroup);
+	uint64_t limit, hash = 0;
+
+	for (int level = outermost; level; level = level_parent(cgroup, level)) {
+		if ((sysfile_number(&limit, "%.*s/%s", level, cgroup->path, file) &&
+		     limit < NO_LIMIT_FROM) ||
+		    sysfile_number(&limit, "%.*s/memory.high", level, cgroup->path))
+			outermost = level;
+	}
+	for (int i = 0; i < outermost; i++)
+		hash = hash_bits(hash + (unsigned char)cgroup->path[i], 32);
+	return (uint8_t)hash;
+}
+
+void cgroups_find(struct cgroups *cgroups)
+{
+	static const char mountinfo[] = "/proc/self/mountinfo";
+	char membership[8192];
+
+	sysfile_read(membership, sizeof(membership), "/proc/self/cgroup");
+	cgroup_find(&cgroups->memory, "memory", membership, mountinfo);
+	cgroup_find(&cgroups->hugetlb, "hugetlb", membership, mountinfo);
+	cgroup_find(&cgroups->cpu, "cpu", membership, mountinfo);
+	cgroups->tag = cgroup_tag(&cgroups->memory);
 }
 
 static uint64_t cgroup_used(const struct cgroup *cgroup, int level)
@@ -257,11 +276,16 @@ static void cpuset_headroom(const struct topology *topology, struct headroom *ro
 		 SIZE_TEXT(total));
 }
 
-void limits_memory(const struct cgroups *cgroups, const struct topology *topology,
-		   struct headroom *room)
+void limits_machine(const struct topology *topology, struct headroom *room)
 {
 	machine_headroom(room);
 	cpuset_headroom(topology, room);
+}
+
+void limits_memory(const struct cgroups *cgroups, const struct topology *topology,
+		   struct headroom *room)
+{
+	limits_machine(topology, room);
 	cgroup_headroom(&cgroups->memory, room);
 }
 

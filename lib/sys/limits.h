@@ -17,6 +17,7 @@ struct cgroup {
 
 struct cgroups {
 	struct cgroup memory, hugetlb, cpu;
+	uint8_t tag; /* the same for all processes that share a memory cgroup's limit */
 };
 
 /* Left for the rest of the process, and for the page tables of the kernel and the driver. */
@@ -40,6 +41,9 @@ void cgroup_headroom(const struct cgroup *cgroup, struct headroom *room);
 
 void limits_memory(const struct cgroups *cgroups, const struct topology *topology,
 		   struct headroom *room);
+
+/* The same without the cgroups. */
+void limits_machine(const struct topology *topology, struct headroom *room);
 
 /* Bytes of hugetlb pages of one size that can be faulted on @node, or anywhere for -1. */
 uint64_t limits_hugetlb(const struct cgroups *cgroups, size_t page_size, int node);

@@ -107,6 +107,65 @@ static void a_block_may_grow_up_to_the_cap(void **state)
 	pool_finish(pool);
 }
 
+static void under_a_small_cap_every_free_grain_serves_a_large_block(void **state)
+{
+	struct pinned_pool *pool = pool_capped(GIB);
+	void *blocks[512];
+
+	assert_ok(pinned_free(pool, block_new(pool, GIB)));
+	for (size_t i = 0; i < ARRAY_SIZE(blocks); i++)
+		blocks[i] = block_new(pool, GRANULE);
+	for (size_t i = 0; i < ARRAY_SIZE(blocks); i += 2)
+		assert_ok(pinned_free(pool, blocks[i]));
+	block_new(pool, GIB / 2);
+	pool_finish(pool);
+}
+
+static void no_piece_is_larger_than_the_block_that_it_was_made_for(void **state)
+{
+	struct pinned_pool *pool = pool_capped(64 * GIB);
+	void *blocks[128];
+
+	block_new(pool, 8 * GIB);
+	for (size_t i = 0; i < ARRAY_SIZE(blocks); i++)
+		blocks[i] = block_new(pool, 4 * MIB);
+	for (size_t i = 0; i < ARRAY_SIZE(blocks); i += 2)
+		assert_ok(pinned_free(pool, blocks[i]));
+	assert_ok(pinned_trim(pool, 0));
+	assert_cmp(stats_of(pool).reserved_bytes, ==, stats_of(pool).allocated_bytes);
+	pool_finish(pool);
+}
+
+static void a_size_that_has_stopped_growing_loses_its_slack(void **state)
+{
+	struct pinned_pool *pool = pool_capped(64 * GIB);
+
+	for (size_t step = 0; step < 1000; step++)
+		assert_ok(pinned_free(pool, block_new(pool, MIN(128 + 2 * step, 264) * MIB)));
+	block_new(pool, 264 * MIB);
+	assert_cmp(stats_of(pool).allocated_bytes, ==, 264 * MIB);
+	pool_finish(pool);
+}
+
+static void idle_views_do_not_pile_up_at_the_cap(void **state)
+{
+	struct pinned_pool *pool = pool_capped(256 * MIB);
+	struct rng rng = rng_seeded(1);
+	void *blocks[32] = { NULL };
+
+	for (size_t step = 0; step < 6000; step++) {
+		void **block = &blocks[rng_below(&rng, ARRAY_SIZE(blocks))];
+		int err;
+
+		assert_ok(pinned_free_async(pool, *block, NULL));
+		err = pinned_alloc_async(pool, (2 + rng_below(&rng, 4)) * GRANULE, NULL, block);
+		assert_that(!err || err == -ENOMEM);
+	}
+	assert_cmp(stats_of(pool).remaps, >, 400);
+	assert_cmp(fake_cuda_state().address_ranges, <=, 256 + 2 * ARRAY_SIZE(blocks));
+	pool_finish(pool);
+}
+
 static void a_large_block_is_fenced_only_once_another_stream_wants_memory(void **state)
 {
 	struct pinned_pool *pool = pool_capped(GIB);
@@ -189,6 +248,10 @@ int main(void)
 		cmocka_unit_test(one_large_block_has_no_slack_and_few_pieces),
 		cmocka_unit_test(slack_is_given_up_before_a_request_fails),
 		cmocka_unit_test(a_block_may_grow_up_to_the_cap),
+		cmocka_unit_test(under_a_small_cap_every_free_grain_serves_a_large_block),
+		cmocka_unit_test(no_piece_is_larger_than_the_block_that_it_was_made_for),
+		cmocka_unit_test(a_size_that_has_stopped_growing_loses_its_slack),
+		cmocka_unit_test(idle_views_do_not_pile_up_at_the_cap),
 		cmocka_unit_test(a_large_block_is_fenced_only_once_another_stream_wants_memory),
 		cmocka_unit_test(a_miss_asks_no_more_among_a_thousand_streams),
 		cmocka_unit_test(the_last_of_many_streams_is_found_before_a_request_fails),

@@ -78,6 +78,20 @@ static void a_later_claim_is_not_waited_for(void **state)
 	claim_withdraw(&claim);
 }
 
+static void only_claims_from_the_same_cgroup_count_against_its_limit(void **state)
+{
+	pid_t other = claimer_start();
+
+	for (uint8_t tag = 0; tag < 2; tag++) {
+		struct claim claim = { .cgroup_tag = tag };
+
+		claim_post(&claim, MIB);
+		assert_cmp(claims_ahead(&claim, 0).cgroup_bytes / VAST, ==, tag ? 0 : 3);
+		claim_withdraw(&claim);
+	}
+	claimer_kill(other);
+}
+
 static void a_stopped_process_delays_but_does_not_refuse(void **state)
 {
 	pid_t stopped = claimer_start();
@@ -104,6 +118,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(claims_add_up_shrink_and_die_with_their_process),
 		cmocka_unit_test(a_later_claim_is_not_waited_for),
+		cmocka_unit_test(only_claims_from_the_same_cgroup_count_against_its_limit),
 		cmocka_unit_test(a_stopped_process_delays_but_does_not_refuse),
 	};
 
