@@ -13,6 +13,7 @@
  * Lock order:
  *   node->resize_lock -> reserve->lock
  *   lease->lock -> folio lock, i_mmap_rwsem
+ * No other lock is taken with reserve->names_lock held.
  * A fault takes only the xarray's lock and the folio's.
  */
 #ifndef PINNED_INTERNAL_H
@@ -84,6 +85,8 @@ struct pinned_reserve {
 	struct delayed_work pin_poll;
 	struct list_head owners; /* those that have pages */
 	struct list_head waiters; /* requests, oldest first */
+	struct mutex names_lock; /* names, and changes to each owner's named */
+	struct list_head names;
 	DECLARE_HASHTABLE(users, 8);
 	unsigned long user_quota;
 	unsigned long wait; /* jiffies that a request waits for returning pages */
@@ -109,11 +112,21 @@ struct pinned_owner {
 	unsigned long id;
 	unsigned long pages;
 	unsigned long orphaned_at; /* jiffies when the creator was first seen dying or gone */
-	bool orphaned, sealed, closed;
+	bool orphaned, sealed, closed, named;
 	struct {
 		unsigned long leased, pinned;
 		unsigned long stuck; /* of the pinned */
 	} on_node[];
+};
+
+struct pinned_name {
+	struct list_head link;
+	struct file *file; /* a reference to the lease */
+	struct pinned_owner *owner;
+	kuid_t scope, uid;
+	kgid_t gid;
+	umode_t mode;
+	char text[PINNED_NAME_SIZE];
 };
 
 struct pinned_request {
@@ -171,6 +184,13 @@ void pinned_owner_mark_stuck(struct pinned_page *page);
 void pinned_owner_uncharge(struct pinned_page *page);
 void pinned_user_uncharge(struct pinned_page *page);
 unsigned long pinned_owner_returning(struct pinned_owner *owner, int node_id);
+
+/* names.c */
+kuid_t pinned_current_scope(void);
+long pinned_name_link(struct pinned_owner *owner, struct file *file,
+		      struct pinned_name_args __user *uargs);
+long pinned_name_open(struct pinned_reserve *reserve, struct pinned_name_args __user *uargs);
+long pinned_name_unlink(struct pinned_reserve *reserve, struct pinned_name_args __user *uargs);
 
 /* lease.c */
 long pinned_lease_create(struct pinned_reserve *reserve, struct pinned_lease_args __user *uargs);

@@ -282,6 +282,19 @@ static long lease_ioctl_info(struct file *file, struct pinned_info_args __user *
 	return copy_to_user(uargs, &info, sizeof(info)) ? -EFAULT : 0;
 }
 
+/* Sealing is for good, so the lease is still whole when it gets its name. */
+static long lease_ioctl_link(struct file *file, struct pinned_name_args __user *uargs)
+{
+	struct pinned_lease *lease = file->private_data;
+	bool whole;
+
+	mutex_lock(&lease->lock);
+	whole = lease->owner->sealed && lease->held &&
+		pinned_bytes(lease->held) == i_size_read(file_inode(file));
+	mutex_unlock(&lease->lock);
+	return whole ? pinned_name_link(lease->owner, file, uargs) : -EINVAL;
+}
+
 static long lease_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 {
 	struct pinned_lease *lease = file->private_data;
@@ -296,6 +309,8 @@ static long lease_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 		return lease_ioctl_seal(lease);
 	case PINNED_IOC_INFO:
 		return lease_ioctl_info(file, uargs);
+	case PINNED_IOC_LINK:
+		return lease_is_callers(lease) ? lease_ioctl_link(file, uargs) : -EPERM;
 	default:
 		return -ENOTTY;
 	}

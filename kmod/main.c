@@ -25,9 +25,18 @@ static struct pinned_reserve *reserve;
 
 static long device_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 {
-	if (cmd != PINNED_IOC_LEASE)
+	void __user *uargs = (void __user *)arg;
+
+	switch (cmd) {
+	case PINNED_IOC_LEASE:
+		return pinned_lease_create(reserve, uargs);
+	case PINNED_IOC_OPEN:
+		return pinned_name_open(reserve, uargs);
+	case PINNED_IOC_UNLINK:
+		return pinned_name_unlink(reserve, uargs);
+	default:
 		return -ENOTTY;
-	return pinned_lease_create(reserve, (void __user *)arg);
+	}
 }
 
 static const struct file_operations device_fops = {

@@ -135,13 +135,16 @@ void pinned_user_uncharge(struct pinned_page *page)
 
 /*
  * A lease ends soon after its creator, once the workers that inherited it have
- * gone too. But a sealed one that outlives its creator was meant to.
+ * gone too. But a sealed one that outlives its creator was meant to, and
+ * a named one stays even if its creator is killed.
  */
 static bool owner_is_ending(struct pinned_owner *owner)
 {
 	struct task_struct *task;
 	bool ending;
 
+	if (READ_ONCE(owner->named))
+		return false;
 	rcu_read_lock();
 	task = pid_task(owner->creator, PIDTYPE_TGID);
 	if (task)

@@ -5,8 +5,8 @@
  * A lease is a sparse file of zeroed huge pages. Map it with MAP_SHARED; the
  * mapping is huge wherever address and offset agree modulo PINNED_PAGE_SIZE.
  *
- * Sizes and offsets are multiples of PINNED_PAGE_SIZE. No input flag is
- * defined yet: flags and reserved fields must be zero, or the call is EINVAL.
+ * Sizes and offsets are multiples of PINNED_PAGE_SIZE. Flags that are not
+ * defined, and reserved fields, must be zero, or the call is EINVAL.
  */
 #ifndef _UAPI_LINUX_PINNED_H
 #define _UAPI_LINUX_PINNED_H
@@ -75,6 +75,27 @@ struct pinned_info_args {
 	__u64 reserved[3];
 };
 
+#define PINNED_NAME_SIZE 64
+#define PINNED_NAME_IN_SCOPE (1U << 0)
+
+/**
+ * struct pinned_name_args - argument of PINNED_IOC_LINK, PINNED_IOC_OPEN and PINNED_IOC_UNLINK
+ * @name: letters, digits, '_', '-' and '.', the last two not first; ends in NUL
+ * @mode: LINK: 0600, or 0660 to admit the caller's group. Otherwise zero
+ * @flags: UNLINK: may be PINNED_NAME_IN_SCOPE. Otherwise zero
+ * @scope: with that flag, the scope to use in place of the caller's. Otherwise zero
+ * @pad: zero
+ * @reserved: zero
+ */
+struct pinned_name_args {
+	char name[PINNED_NAME_SIZE];
+	__u32 mode;
+	__u32 flags;
+	__u32 scope;
+	__u32 pad;
+	__u64 reserved[2];
+};
+
 #define PINNED_IOC_MAGIC 0xB9
 
 /*
@@ -98,5 +119,18 @@ struct pinned_info_args {
 
 /* On a lease, by anyone who has it. */
 #define PINNED_IOC_INFO _IOR(PINNED_IOC_MAGIC, 0x44, struct pinned_info_args)
+
+/*
+ * On a sealed lease with no holes, by the process that created it: gives it a
+ * name, which keeps it when all its holders have gone. EEXIST: the name is taken.
+ */
+#define PINNED_IOC_LINK _IOW(PINNED_IOC_MAGIC, 0x45, struct pinned_name_args)
+
+/*
+ * On /dev/pinned. OPEN returns an O_CLOEXEC descriptor of a named lease, and UNLINK
+ * removes the name. ENOENT: there is none. EACCES: it is another user's.
+ */
+#define PINNED_IOC_OPEN _IOW(PINNED_IOC_MAGIC, 0x46, struct pinned_name_args)
+#define PINNED_IOC_UNLINK _IOW(PINNED_IOC_MAGIC, 0x47, struct pinned_name_args)
 
 #endif /* _UAPI_LINUX_PINNED_H */

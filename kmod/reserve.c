@@ -188,6 +188,8 @@ struct pinned_reserve *pinned_reserve_create(void)
 	INIT_DELAYED_WORK(&reserve->pin_poll, pinned_pin_poll_work);
 	INIT_LIST_HEAD(&reserve->owners);
 	INIT_LIST_HEAD(&reserve->waiters);
+	mutex_init(&reserve->names_lock);
+	INIT_LIST_HEAD(&reserve->names);
 	hash_init(reserve->users);
 	reserve->user_quota = PINNED_UNLIMITED;
 

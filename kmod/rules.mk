@@ -25,6 +25,7 @@ install-kmod:
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/lib/modules-load.d kmod/config/modules-load.d/*
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/lib/sysusers.d kmod/config/sysusers.d/*
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/lib/udev/rules.d kmod/config/udev/*
+	install -D -m 644 -t $(DESTDIR)$(SYSCONFDIR)/cdi kmod/config/cdi/*
 	test -e $(KMOD_OPTIONS_FILE) || \
 		install -D -m 644 kmod/config/modprobe.d/pinned.conf $(KMOD_OPTIONS_FILE)
 

@@ -1,7 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
-/* What an administrator sees: /sys/kernel/pinned and /proc/driver/pinned. */
+/* What an administrator sees: /sys/kernel/pinned and /proc/driver/pinned{,_names}. */
 #include "internal.h"
 
+#include <linux/cred.h>
+#include <linux/fs.h>
 #include <linux/kobject.h>
 #include <linux/proc_fs.h>
 #include <linux/seq_file.h>
@@ -9,6 +11,7 @@
 #include <linux/sysfs.h>
 
 #define OWNERS_PATH "driver/pinned"
+#define NAMES_PATH "driver/pinned_names"
 
 static struct pinned_reserve *reserve;
 static struct kobject *root_kobj;
@@ -183,6 +186,60 @@ static const struct seq_operations owners_seq_ops = {
 	.show = owners_show,
 };
 
+static void *names_start(struct seq_file *m, loff_t *pos)
+{
+	mutex_lock(&reserve->names_lock);
+	return seq_list_start_head(&reserve->names, *pos);
+}
+
+static void *names_next(struct seq_file *m, void *v, loff_t *pos)
+{
+	return seq_list_next(v, &reserve->names, pos);
+}
+
+static void names_stop(struct seq_file *m, void *v)
+{
+	mutex_unlock(&reserve->names_lock);
+}
+
+/* The host sees every scope, and a container its own. */
+static void name_show(struct seq_file *m, const struct pinned_name *name)
+{
+	struct user_namespace *ns = seq_user_ns(m);
+
+	if (current_user_ns() != &init_user_ns && !uid_eq(name->scope, pinned_current_scope()))
+		return;
+	seq_printf(m, "%s %u %u %u %04o %lld %lu\n", name->text, from_kuid_munged(ns, name->scope),
+		   from_kuid_munged(ns, name->uid), from_kgid_munged(ns, name->gid), name->mode,
+		   i_size_read(file_inode(name->file)), name->owner->id);
+}
+
+static int names_show(struct seq_file *m, void *v)
+{
+	if (v == &reserve->names)
+		seq_puts(m, "name scope uid gid mode bytes inode\n");
+	else
+		name_show(m, list_entry(v, struct pinned_name, link));
+	return 0;
+}
+
+static const struct seq_operations names_seq_ops = {
+	.start = names_start,
+	.next = names_next,
+	.stop = names_stop,
+	.show = names_show,
+};
+
+static int tables_create(void)
+{
+	if (!proc_create_seq(OWNERS_PATH, 0444, NULL, &owners_seq_ops))
+		return -ENOMEM;
+	if (proc_create_seq(NAMES_PATH, 0444, NULL, &names_seq_ops))
+		return 0;
+	remove_proc_entry(OWNERS_PATH, NULL);
+	return -ENOMEM;
+}
+
 static int kobjects_create(void)
 {
 	char name[16];
@@ -224,8 +281,8 @@ int pinned_sysfs_create(struct pinned_reserve *shown)
 
 	reserve = shown;
 	err = kobjects_create();
-	if (!err && !proc_create_seq(OWNERS_PATH, 0444, NULL, &owners_seq_ops))
-		err = -ENOMEM;
+	if (!err)
+		err = tables_create();
 	if (err)
 		kobjects_remove();
 	return err;
@@ -233,6 +290,7 @@ int pinned_sysfs_create(struct pinned_reserve *shown)
 
 void pinned_sysfs_remove(void)
 {
+	remove_proc_entry(NAMES_PATH, NULL);
 	remove_proc_entry(OWNERS_PATH, NULL);
 	kobjects_remove();
 }

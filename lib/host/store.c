@@ -40,11 +40,9 @@ void store_destroy(struct store *store)
 	pthread_mutex_destroy(&store->lock);
 }
 
-/* Returns the descriptor of an empty lease. */
-static int kmod_lease(int node, uint64_t *available)
+int kmod_open(void)
 {
-	struct pinned_lease_args args = { .node = node };
-	int fd = open(KMOD_DEVICE, O_RDWR | O_CLOEXEC), lease;
+	int fd = open(KMOD_DEVICE, O_RDWR | O_CLOEXEC);
 
 	if (fd < 0 && (errno == ENOENT || errno == ENODEV || errno == ENXIO))
 		return error_set(ENOENT, "there is no %s; load the module with `modprobe pinned`",
@@ -52,8 +50,17 @@ static int kmod_lease(int node, uint64_t *available)
 	if (fd < 0 && (errno == EACCES || errno == EPERM))
 		return error_set(EACCES, "%s is closed to this user; join the group `pinned`",
 				 KMOD_DEVICE);
+	return fd < 0 ? error_errno("opening " KMOD_DEVICE) : fd;
+}
+
+/* Returns the descriptor of an empty lease. */
+static int kmod_lease(int node, uint64_t *available)
+{
+	struct pinned_lease_args args = { .node = node };
+	int fd = kmod_open(), lease;
+
 	if (fd < 0)
-		return error_errno("opening " KMOD_DEVICE);
+		return fd;
 	lease = ioctl(fd, PINNED_IOC_LEASE, &args);
 	if (lease < 0)
 		lease = error_errno("leasing from " KMOD_DEVICE);

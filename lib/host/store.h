@@ -52,6 +52,9 @@ int store_seal(struct store *store);
 /* Takes on a duplicate of a sealed file from elsewhere, and learns its kind and size. */
 int store_import(struct store *store, int fd);
 
+/* Returns a descriptor of the module's device. -ENOENT if it is not loaded. */
+int kmod_open(void);
+
 /* What the module would lease on @node. -ENOENT if it is not loaded. */
 int kmod_available(int node, uint64_t *bytes);
 

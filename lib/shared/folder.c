@@ -37,7 +37,7 @@ static int folder_error(const struct home *home, const char *verb)
 	return error_errno(what);
 }
 
-static int folder_list(const struct home *home, home_entry_fn fn, void *arg)
+int folder_list(const struct home *home, home_entry_fn fn, void *arg)
 {
 	int fd = openat(home->fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC), err;
 	DIR *dir = fd < 0 ? NULL : fdopendir(fd);
@@ -59,6 +59,7 @@ static int folder_list(const struct home *home, home_entry_fn fn, void *arg)
 		    fstatat(fd, file->d_name, &st, AT_SYMLINK_NOFOLLOW) || !S_ISREG(st.st_mode))
 			continue;
 		entry = (struct home_entry){
+			.kind = home->kind,
 			.inode = st.st_ino,
 			.uid = st.st_uid,
 			.gid = st.st_gid,
@@ -67,7 +68,7 @@ static int folder_list(const struct home *home, home_entry_fn fn, void *arg)
 			.held_bytes = (uint64_t)st.st_blocks * 512,
 		};
 		memcpy(entry.name, file->d_name + PREFIX_LENGTH, length - PREFIX_LENGTH);
-		fn(home, &entry, arg);
+		fn(&entry, arg);
 	}
 	closedir(dir);
 	return 0;
@@ -82,11 +83,13 @@ static int file_check(const struct home *home, const char *name, const struct st
 		return error_set(
 			EBADMSG, "%s/" PREFIX "%s is %s, not a region; remove it", home->path, name,
 			S_ISREG(st->st_mode) || S_ISLNK(st->st_mode) ? "a link" : "a special file");
-	if (st->st_uid == geteuid() || ((st->st_mode & 0067) == 0060 && of_our_group))
+	/* In a user namespace, a stranger's file can look like nobody's own. */
+	if ((st->st_uid == geteuid() && !(st->st_mode & S_IWOTH)) ||
+	    ((st->st_mode & 0067) == 0060 && of_our_group))
 		return 0;
 	return error_set(
 		EACCES,
-		"region \"%s\" belongs to another user (uid %u, gid %u, mode %04o); use another name, or a group and mode 0660",
+		"region \"%s\" belongs to another user, or is open to all (uid %u, gid %u, mode %04o); use another name, or a group and mode 0660",
 		name, st->st_uid, st->st_gid, st->st_mode & ACCESSPERMS);
 }
 
@@ -114,7 +117,7 @@ static int folder_find(const struct home *home, const char *name, struct store *
 	return err;
 }
 
-static void unfilled_add(const struct home *home, const struct home_entry *entry, void *total)
+static void unfilled_add(const struct home_entry *entry, void *total)
 {
 	*(uint64_t *)total += sub_or_zero(entry->file_bytes, HUGE_PAGE + entry->held_bytes);
 }
@@ -197,7 +200,6 @@ static const struct home_ops folder_ops = {
 	.make = folder_make,
 	.link = folder_link,
 	.unlink = folder_unlink,
-	.list = folder_list,
 	.patience_ms = 1000,
 };
 

@@ -16,7 +16,7 @@ struct home {
 
 /* What a new region is to be like. */
 struct wish {
-	struct host *host;
+	struct host *host; /* may be NULL if the size is 0 */
 	struct settings settings;
 	struct placement placement;
 	size_t size, record;
@@ -26,7 +26,9 @@ struct wish {
 /* What anybody may know of a region, without opening it. */
 struct home_entry {
 	char name[PINNED_NAME_MAX + 1];
-	ino_t inode;
+	enum store_kind kind;
+	uint64_t inode;
+	uid_t scope; /* in the module: who is root where it was made */
 	uid_t uid;
 	gid_t gid;
 	mode_t mode;
@@ -34,7 +36,7 @@ struct home_entry {
 	uint64_t held_bytes; /* of those, what has memory behind it */
 };
 
-typedef void (*home_entry_fn)(const struct home *home, const struct home_entry *entry, void *arg);
+typedef void (*home_entry_fn)(const struct home_entry *entry, void *arg);
 
 /* Names are valid, and a store has no file on entry. After a failure it may have one. */
 struct home_ops {
@@ -47,12 +49,17 @@ struct home_ops {
 	/* Names a finished file at one stroke, or gives -EEXIST. */
 	int (*link)(const struct home *home, const char *name, mode_t mode, struct store *store);
 	int (*unlink)(const struct home *home, const char *name);
-	int (*list)(const struct home *home, home_entry_fn fn, void *arg);
 	/* The longest that making a region may take. */
 	unsigned int patience_ms;
 };
 
 /* folder.c: files in tmpfs or hugetlbfs */
 int folder_open(struct home *home, const char *path);
+int folder_list(const struct home *home, home_entry_fn fn, void *arg);
+
+/* module.c: named leases. Listing them needs no access to the device. */
+int module_open(struct home *home);
+void module_list(home_entry_fn fn, void *arg);
+int module_unlink_in_scope(uid_t scope, const char *name);
 
 #endif

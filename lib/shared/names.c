@@ -16,7 +16,7 @@
 
 /* Names are looked up in all of them, in order. */
 struct homes {
-	struct home at[1];
+	struct home at[2]; /* the module if it is used, then the folder */
 	size_t count;
 	const struct home *for_new;
 };
@@ -40,17 +40,48 @@ static void homes_close(struct homes *homes)
 		close(homes->at[i].fd);
 }
 
-static int homes_open(struct homes *homes, const struct settings *settings)
+static const char *folder_path(const struct settings *settings)
 {
-	const char *folder = settings->region_dir[0] ? settings->region_dir : DEFAULT_FOLDER;
+	return settings->region_dir[0] ? settings->region_dir : DEFAULT_FOLDER;
+}
 
-	*homes = (struct homes){ .count = 1, .for_new = homes->at };
-	return folder_open(homes->at, folder);
+/* A module that is there but cannot be used is noted in @fallbacks, which may be NULL. */
+static int homes_open(struct homes *homes, const struct settings *settings,
+		      struct fallbacks *fallbacks)
+{
+	bool module_suits =
+		settings->backend == PINNED_BACKEND_KMOD ||
+		(settings->backend == PINNED_BACKEND_NONE && settings->huge != SETTING_OFF);
+	int err;
+
+	*homes = (struct homes){ .for_new = homes->at };
+	if (!settings->region_dir[0]) {
+		err = module_open(homes->at);
+		if (err && settings->backend == PINNED_BACKEND_KMOD)
+			return err == -ENOENT ? -ENODEV : err;
+		if (err && err != -ENOENT && module_suits && fallbacks)
+			fallback_take(fallbacks, PINNED_FALLBACK_KMOD, PINNED_LOG_WARNING,
+				      "using only the regions in " DEFAULT_FOLDER);
+		homes->count = !err;
+	}
+	if (!module_suits)
+		homes->for_new = &homes->at[homes->count];
+	err = folder_open(&homes->at[homes->count], folder_path(settings));
+	if (!err)
+		homes->count++;
+	/* With the module, the folder is needed only for what was put there without it. */
+	if (homes->for_new < homes->at + homes->count)
+		return 0;
+	homes_close(homes);
+	return err;
 }
 
 static int homes_lack(const struct homes *homes, const char *name)
 {
-	return error_set(ENOENT, "there is no region \"%s\" in %s", name, homes->at[0].path);
+	bool two = homes->count > 1;
+
+	return error_set(ENOENT, "there is no region \"%s\" in %s%s%s", name, homes->at[0].path,
+			 two ? " or " : "", two ? homes->at[1].path : "");
 }
 
 static int homes_find(const struct homes *homes, const char *name, struct store *store)
@@ -103,8 +134,9 @@ static int homes_create(const struct homes *homes, const char *name, const struc
 
 int name_open(const char *name, const struct wish *wish, struct store *store, bool *created)
 {
+	struct fallbacks *fallbacks = wish->host ? &wish->host->source.fallbacks : NULL;
 	struct homes homes;
-	int err = name_check(name) ?: homes_open(&homes, &wish->settings);
+	int err = name_check(name) ?: homes_open(&homes, &wish->settings, fallbacks);
 
 	if (err)
 		return err;
@@ -118,7 +150,7 @@ int name_open(const char *name, const struct wish *wish, struct store *store, bo
 int name_unlink(const struct settings *settings, const char *name)
 {
 	struct homes homes;
-	int err = name_check(name) ?: homes_open(&homes, settings);
+	int err = name_check(name) ?: homes_open(&homes, settings, NULL);
 
 	if (err)
 		return err;
@@ -133,13 +165,15 @@ int name_unlink(const struct settings *settings, const char *name)
 
 int names_list(const struct settings *settings, home_entry_fn fn, void *arg)
 {
-	struct homes homes;
-	int err = homes_open(&homes, settings);
+	struct home folder;
+	int err;
 
+	if (!settings->region_dir[0])
+		module_list(fn, arg);
+	err = folder_open(&folder, folder_path(settings));
 	if (err)
-		return err;
-	for (size_t i = 0; i < homes.count && !err; i++)
-		err = homes.at[i].ops->list(&homes.at[i], fn, arg);
-	homes_close(&homes);
+		return settings->region_dir[0] ? err : 0;
+	err = folder_list(&folder, fn, arg);
+	close(folder.fd);
 	return err;
 }

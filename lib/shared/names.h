@@ -13,7 +13,7 @@ int name_open(const char *name, const struct wish *wish, struct store *store, bo
 
 int name_unlink(const struct settings *settings, const char *name);
 
-/* Calls @fn for every region, whoever owns it. */
+/* Calls @fn for every region, whoever owns it. A folder's may have invalid names. */
 int names_list(const struct settings *settings, home_entry_fn fn, void *arg);
 
 #endif

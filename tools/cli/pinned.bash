@@ -39,13 +39,13 @@ _pinned() {
 	bench) options='--size --repeat --trace --device --no-torch --svg' ;;
 	replay) options='--device --host --repeat --svg' ;;
 	load) options='--device --host --cold --direct --buffered --no-uring' ;;
-	region) options='--record --mode --node --interleave' ;;
+	region) options='--record --mode --node --interleave --scope' ;;
 	status) options='--prometheus' ;;
 	reserve) options='--node' ;;
 	esac
 
 	case $previous:$command:$word in
-	--device:* | --mode:* | --node:* | --record:* | --repeat:* | --size:*) ;;
+	--device:* | --mode:* | --node:* | --record:* | --repeat:* | --scope:* | --size:*) ;;
 	--svg:* | --trace:*) _pinned_files "$word" ;;
 	*:run:-*) _pinned_words "$options --help" "$word" ;;
 	*:*:-*) _pinned_words "$options --json --help" "$word" ;;

@@ -12,19 +12,20 @@
 static const char help[] =
 	"Usage: pinned region list\n"
 	"       pinned region create NAME SIZE [OPTION]...\n"
-	"       pinned region remove NAME\n"
+	"       pinned region remove NAME [--scope UID]\n"
 	"Manage named regions: pinned memory that keeps its contents until it is removed.\n\n"
 	"  --record SIZE  create: the size of a record, for programs that give none\n"
 	"  --mode MODE    create: 600, or 660 to admit your group\n"
 	"  --node N       create: put it on this NUMA node\n"
 	"  --interleave   create: spread it over the NUMA nodes\n"
+	"  --scope UID    remove: a container's region, listed with the home kmod:UID\n"
 	"  --json         print the result as one JSON object\n\n"
 	"A region that exists with that size is left as it is. The setting region_dir in\n"
 	"PINNED_CONF says where regions are kept.\n";
 
 struct request {
 	struct pinned_shared_opts opts;
-	long node;
+	long node, scope; /* -1 unless given */
 	bool for_create; /* one of its options was given */
 };
 
@@ -119,8 +120,13 @@ static int region_remove(const char *name, const struct request *request)
 {
 	struct settings settings;
 	struct json json;
+	int err;
 
-	if (settings_load(&settings, NULL) || name_unlink(&settings, name))
+	if (request->scope >= 0)
+		err = name_check(name) ?: module_unlink_in_scope((uid_t)request->scope, name);
+	else
+		err = settings_load(&settings, NULL) ?: name_unlink(&settings, name);
+	if (err)
 		return cli_fail_library();
 	if (cli_json) {
 		json_begin(&json, stdout);
@@ -134,7 +140,7 @@ static void option_apply(struct request *request, int option)
 {
 	long digits;
 
-	request->for_create = true;
+	request->for_create |= option != 's';
 	switch (option) {
 	case 'r':
 		request->opts.record_bytes = cli_size("--record", optarg);
@@ -148,6 +154,9 @@ static void option_apply(struct request *request, int option)
 	case 'n':
 		request->node = cli_integer("--node", optarg, 0, SETTINGS_NODES_MAX - 1);
 		break;
+	case 's':
+		request->scope = cli_integer("--scope", optarg, 0, UINT32_MAX - 1);
+		break;
 	default:
 		request->opts.flags |= PINNED_INTERLEAVE;
 	}
@@ -160,11 +169,13 @@ int cmd_region(int argc, char **argv)
 		{ "mode", required_argument, NULL, 'm' },
 		{ "node", required_argument, NULL, 'n' },
 		{ "interleave", no_argument, NULL, 'i' },
+		{ "scope", required_argument, NULL, 's' },
 		CLI_OPTIONS_END,
 	};
 	struct request request = {
 		.opts = { .size = sizeof(request.opts), .flags = PINNED_BACKGROUND },
 		.node = -1,
+		.scope = -1,
 	};
 	const char *action;
 	int option, operands;
@@ -174,9 +185,9 @@ int cmd_region(int argc, char **argv)
 	action = optind < argc ? argv[optind] : "";
 	operands = argc - optind - 1;
 
-	if (!strcasecmp(action, "create") && operands == 2)
+	if (!strcasecmp(action, "create") && operands == 2 && request.scope < 0)
 		return region_create(argv[optind + 1], argv[optind + 2], &request);
-	if (!strcasecmp(action, "list") && !operands && !request.for_create)
+	if (!strcasecmp(action, "list") && !operands && !request.for_create && request.scope < 0)
 		return regions_show(NULL, NULL);
 	if (!strcasecmp(action, "remove") && operands == 1 && !request.for_create)
 		return region_remove(argv[optind + 1], &request);

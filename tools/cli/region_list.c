@@ -26,7 +26,7 @@ static void row_open(struct region_row *row, const struct wish *wish)
 
 	store_init(&store, STORE_SHMEM);
 	row->opened = !name_open(row->entry.name, wish, &store, &created) &&
-		      !fstat(store.fd, &st) && store.kind == row->kind &&
+		      !fstat(store.fd, &st) && store.kind == row->entry.kind &&
 		      st.st_ino == row->entry.inode &&
 		      !header_map(&store, row->entry.name, &row->layout, &header);
 	if (row->opened) {
@@ -37,11 +37,11 @@ static void row_open(struct region_row *row, const struct wish *wish)
 	store_destroy(&store);
 }
 
-static void row_add(const struct home *home, const struct home_entry *entry, void *arg)
+static void row_add(const struct home_entry *entry, void *arg)
 {
 	struct reading *reading = arg;
 	struct region_list *list = reading->list;
-	size_t header = home->kind == STORE_SHMEM ? SMALL_PAGE : store_grain(home->kind);
+	size_t header = entry->kind == STORE_SHMEM ? SMALL_PAGE : store_grain(entry->kind);
 	struct region_row *row;
 
 	if (name_check(entry->name) || (reading->only && strcmp(reading->only, entry->name) != 0))
@@ -55,8 +55,7 @@ static void row_add(const struct home *home, const struct home_entry *entry, voi
 	row += list->count++;
 	*row = (struct region_row){
 		.entry = *entry,
-		.kind = home->kind,
-		.size = sub_or_zero(entry->file_bytes, store_grain(home->kind)),
+		.size = sub_or_zero(entry->file_bytes, store_grain(entry->kind)),
 	};
 	row_open(row, &reading->wish);
 	row->resident = MIN(sub_or_zero(entry->held_bytes, header), row->size);
@@ -66,7 +65,8 @@ static int row_compare(const void *left, const void *right)
 {
 	const struct region_row *a = left, *b = right;
 
-	return strcmp(a->entry.name, b->entry.name) ?: (int)a->kind - (int)b->kind;
+	return strcmp(a->entry.name, b->entry.name) ?:
+		       (a->entry.scope > b->entry.scope) - (a->entry.scope < b->entry.scope);
 }
 
 int region_list_read(struct region_list *list, const char *only)
@@ -83,14 +83,18 @@ int region_list_read(struct region_list *list, const char *only)
 
 const char *region_home(const struct region_row *row)
 {
-	return row->kind == STORE_KMOD ? "kmod" : row->kind == STORE_SHMEM ? "tmpfs" : "hugetlbfs";
+	return row->entry.kind == STORE_KMOD  ? "kmod" :
+	       row->entry.kind == STORE_SHMEM ? "tmpfs" :
+						"hugetlbfs";
 }
 
 static void row_print(const struct region_row *row)
 {
 	const struct passwd *user = getpwuid(row->entry.uid);
-	char uid[16], node[16] = "-";
+	char uid[16], node[16] = "-", home[32];
 
+	snprintf(home, sizeof(home), row->entry.scope ? "%s:%u" : "%s", region_home(row),
+		 row->entry.scope);
 	snprintf(uid, sizeof(uid), "%u", row->entry.uid);
 	if (row->opened && row->layout.node == HEADER_NODE_INTERLEAVE)
 		snprintf(node, sizeof(node), "all");
@@ -98,7 +102,7 @@ static void row_print(const struct region_row *row)
 		snprintf(node, sizeof(node), "%d", row->layout.node);
 	printf("%-16s %-12s %04o %11s %11s %4s %-9s %s\n", row->entry.name,
 	       user ? user->pw_name : uid, row->entry.mode, SIZE_TEXT(row->size),
-	       SIZE_TEXT(row->resident), node, region_home(row), row->label[0] ? row->label : "-");
+	       SIZE_TEXT(row->resident), node, home, row->label[0] ? row->label : "-");
 }
 
 void region_list_print(const struct region_list *list)
@@ -127,6 +131,7 @@ static void row_json(struct json *json, const struct region_row *row)
 	json_object(json, NULL);
 	json_string(json, "name", row->entry.name);
 	json_string(json, "home", region_home(row));
+	json_uint(json, "scope", row->entry.scope);
 	json_uint(json, "uid", row->entry.uid);
 	json_string(json, "user", user ? user->pw_name : NULL);
 	json_uint(json, "gid", row->entry.gid);

@@ -8,7 +8,6 @@
 
 struct region_row {
 	struct home_entry entry;
-	enum store_kind kind;
 	uint64_t size, resident;
 
 	bool opened; /* the caller may use the region, so what follows is known */

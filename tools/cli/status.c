@@ -257,8 +257,8 @@ static void region_gauge_print(const struct region_list *regions, bool resident)
 		      resident ? "The part of it that has memory." : "A named region's size.");
 	for (const struct region_row *row = regions->rows; row < regions->rows + regions->count;
 	     row++)
-		printf("pinned_%s{name=\"%s\",uid=\"%u\",home=\"%s\"} %" PRIu64 "\n", name,
-		       row->entry.name, row->entry.uid, region_home(row),
+		printf("pinned_%s{name=\"%s\",uid=\"%u\",home=\"%s\",scope=\"%u\"} %" PRIu64 "\n",
+		       name, row->entry.name, row->entry.uid, region_home(row), row->entry.scope,
 		       resident ? row->resident : row->size);
 }
 

@@ -11,7 +11,7 @@ else
 fi
 disk_mount
 
-for suite in numa prefault reserves limits; do
+for suite in numa prefault regions reserves limits; do
 	run $suite test_$suite
 done
 # With two nodes, the preload opens the driver a second time, through its own dlsym().

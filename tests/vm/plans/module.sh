@@ -12,7 +12,7 @@ run load test-load
 
 insmod "/lib/modules/$(uname -r)/updates/pinned_gup.ko"
 module-load
-for suite in ioctl map return admin stress; do
+for suite in ioctl map return admin names stress; do
 	run $suite test_$suite
 done
 if [ "$KERNEL" = debug ]; then
@@ -20,3 +20,4 @@ if [ "$KERNEL" = debug ]; then
 	run soak env PINNED_CONF=backend:kmod /build/tests/lib/soak 10
 fi
 run unload rmmod pinned
+[ "$KERNEL" != debug ] || run library-names test_regions

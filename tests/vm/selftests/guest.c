@@ -14,6 +14,7 @@
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -135,6 +136,20 @@ int lease_seal(int lease)
 	return result(ioctl(lease, PINNED_IOC_SEAL));
 }
 
+int name_call(int fd, unsigned long request, const char *name, unsigned int mode)
+{
+	struct pinned_name_args args = { .mode = mode };
+	int device = fd < 0 ? open("/dev/pinned", O_RDWR) : -1, result;
+
+	snprintf(args.name, sizeof(args.name), "%s", name);
+	result = ioctl(fd < 0 ? device : fd, request, &args);
+	if (result < 0)
+		result = -errno;
+	if (device >= 0)
+		close(device);
+	return result;
+}
+
 char *lease_map(int lease, long offset, long size)
 {
 	void *address = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, lease, offset);
@@ -240,6 +255,16 @@ int user_become(uid_t uid, bool member)
 	if (setgroups(member, &group) || setgid(uid) || setuid(uid))
 		return -errno;
 	return 0;
+}
+
+int container_enter(uid_t uid)
+{
+	int err = user_become(uid, true);
+
+	/* A process that has changed its user does not own its files in /proc otherwise. */
+	if (!err && (prctl(PR_SET_DUMPABLE, 1) || unshare(CLONE_NEWUSER)))
+		err = -errno;
+	return err ?: text_write("/proc/self/uid_map", "0 %u 1", uid);
 }
 
 int child_wait(pid_t pid)

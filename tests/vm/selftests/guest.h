@@ -59,6 +59,8 @@ int lease_create(long size, int node);
 int lease_fill(int lease, long offset, long size, int node);
 int lease_release(int lease, long offset, long size);
 int lease_seal(int lease);
+/* @request is PINNED_IOC_LINK on a lease; with an @fd of -1, OPEN or UNLINK on the device. */
+int name_call(int fd, unsigned long request, const char *name, unsigned int mode);
 /* Shared and writable; NULL on failure. */
 char *lease_map(int lease, long offset, long size);
 
@@ -78,6 +80,8 @@ long memory_pmd_mapped(void);
 int cpu_bind_to_node(int node);
 /* Gives up root for @uid, with GROUP_PINNED if @member. */
 int user_become(uid_t uid, bool member);
+/* From root, enters a new user namespace in which it is root, and is @uid to the host. */
+int container_enter(uid_t uid);
 /* The exit status, or 128 plus the signal. */
 int child_wait(pid_t pid);
 int child_kill(pid_t pid);
