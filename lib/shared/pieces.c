@@ -151,7 +151,7 @@ static int piece_pin(struct pieces *pieces, struct region *piece, bool urgent)
 	struct obtained obtained = { 0 };
 	int err = piece_fault(pieces, piece, urgent, &obtained);
 
-	if (!err && pieces->stop)
+	if (!err && (pieces->stop || cuda_exiting()))
 		err = error_set(ECANCELED, "pinning was stopped");
 	err = err ?: region_pin(pieces->host, piece, urgent, &obtained);
 	if (!err && obtained.backend)
@@ -242,7 +242,9 @@ int pieces_start(const struct pieces_plan *plan, struct pieces **result)
 				  .grain = whole->grain },
 			.store = plan->whole->store,
 		};
-	region_bind(host, &plan->placement, plan->whole);
+	if (plan->whole->store->kind != STORE_SHMEM ||
+	    pieces_absent(plan->whole->store, whole->size))
+		region_bind(host, &plan->placement, plan->whole);
 	threads_start(pieces);
 	*result = pieces;
 	return 0;

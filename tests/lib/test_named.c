@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 
 #include "fake.h"
 
@@ -83,6 +84,15 @@ static struct pinned_shared_info info_of(struct pinned_shared *shared)
 
 	assert_ok(pinned_shared_query(shared, &info));
 	return info;
+}
+
+static void room_require(size_t size)
+{
+	struct statvfs fs;
+
+	assert_that(!statvfs(folder, &fs));
+	if (fs.f_blocks && fs.f_bavail * fs.f_bsize < size + 4 * MIB)
+		test_skip("/dev/shm is too small");
 }
 
 static void all_close(struct pinned_shared *shared, struct pinned_pool *pool)
@@ -208,6 +218,7 @@ static void pinning_keeps_what_was_written_before_it(void **state)
 	size_t size = THREADS * PIECE + 2 * RECORD;
 	struct turnstile turnstile;
 
+	room_require(size);
 	gpu_use(0);
 	for (size_t i = 0; i < ARRAY_SIZE(names); i++) {
 		struct pinned_shared *shared;
@@ -236,6 +247,7 @@ static void no_piece_splits_a_record(void **state)
 		     size = 131 * MIB + 5;
 	struct pinned_pool *pool = host_pool(NULL);
 
+	room_require(size);
 	for (size_t i = 0; i < ARRAY_SIZE(records); i++) {
 		struct pinned_shared *shared =
 			region_open(pool, "kv", size, OPTS(.record_bytes = records[i]));
@@ -295,11 +307,26 @@ static void a_range_that_is_waited_for_goes_first_and_close_stops_the_rest(void 
 	assert_cmp(turnstile.arrived, <, 40);
 }
 
+static void child_exits_half_way(void *unused)
+{
+	struct pinned_shared *shared = region_open(host_pool(NULL), NULL, 40 * PIECE, BY_RECORDS);
+
+	assert_ok(pinned_shared_wait(shared, 0, RECORD, -1));
+	exit(0);
+}
+
+/* The fake driver changes the exit status if it is called after its shutdown. */
+static void a_process_may_exit_while_it_is_pinning(void **state)
+{
+	child_join(child_start(child_exits_half_way, NULL));
+}
+
 static void a_failure_in_the_background_reaches_the_waiter(void **state)
 {
 	struct pinned_pool *pool = host_pool(NULL);
 	struct pinned_shared *shared;
 
+	room_require(PIECE + RECORD);
 	fake_cuda_fail_from(REGISTER, 2, CUDA_ERROR_OUT_OF_MEMORY);
 	shared = region_open(pool, "kv", PIECE + RECORD, BY_RECORDS);
 	assert_error(pinned_shared_wait(shared, 0, PIECE + RECORD, -1), ENOMEM, REGISTER);
@@ -454,7 +481,8 @@ static int sample_unpack(void)
 {
 	char command[256];
 
-	snprintf(command, sizeof(command), "gzip -dc " SAMPLE " >%s", path_of("pinned.sample"));
+	snprintf(command, sizeof(command), "umask 077; gzip -dc " SAMPLE " >%s",
+		 path_of("pinned.sample"));
 	assert_that(!system(command)); /* NOLINT(cert-env33-c) */
 	return open(path_of("pinned.sample"), O_RDWR);
 }
@@ -513,6 +541,7 @@ int main(void)
 		named_test(no_piece_splits_a_record),
 		named_test(without_records_there_is_one_registration),
 		named_test(a_range_that_is_waited_for_goes_first_and_close_stops_the_rest),
+		named_test(a_process_may_exit_while_it_is_pinning),
 		named_test(a_failure_in_the_background_reaches_the_waiter),
 		named_test(any_failing_call_leaks_nothing_and_leaves_the_name_usable),
 		named_test(a_forked_child_shares_the_bytes_and_the_label),

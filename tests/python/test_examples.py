@@ -35,7 +35,7 @@ def test_kv_cache_is_found_after_a_crash(region_dir):
         on_two_ranks("kv_cache.py", "--crash")
     output = on_two_ranks("kv_cache.py")
     assert "computed" not in output
-    assert output.count("found 32 blocks, 0 wrong") == 2
+    assert output.count("found 16 blocks, 0 wrong") == 2
     assert os.listdir(region_dir) == []
 
 

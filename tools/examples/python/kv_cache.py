@@ -17,7 +17,7 @@ from torch import distributed
 from torch.utils.dlpack import from_dlpack
 
 NAME, MODEL = "kv-example", "toy-model-v1"
-BLOCKS = 32
+BLOCKS = 16
 BLOCK_SHAPE = (2, 12, 128, 512)  # keys and values, layers, tokens, width
 BLOCK_BYTES = int(np.prod(BLOCK_SHAPE)) * np.dtype(np.float16).itemsize
 
