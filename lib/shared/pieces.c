@@ -38,12 +38,11 @@ struct pieces {
 	struct pieces_plan plan;
 	struct host *host;
 	size_t piece_size, count;
-	unsigned int thread_count;
-	pthread_t threads[PIECE_THREADS];
 	atomic_bool stop;
 	_Atomic size_t ready;
 
 	struct monitor monitor; /* for what follows, and each piece's state */
+	unsigned int running; /* threads, which are detached */
 	size_t queued, wanted; /* the first includes the second */
 	size_t next; /* where the search for a piece starts */
 	int err; /* the first failure, which ends the work */
@@ -195,17 +194,26 @@ static void *pieces_work(void *arg)
 		}
 		monitor_wake(&pieces->monitor);
 	}
+	pieces->running--;
+	monitor_wake(&pieces->monitor);
 	monitor_unlock(&pieces->monitor);
 	return NULL;
 }
 
 static void threads_start(struct pieces *pieces)
 {
-	while (pieces->thread_count < MIN(PIECE_THREADS, pieces->count) &&
-	       !thread_start(&pieces->threads[pieces->thread_count], "pinned-region", pieces_work,
-			     pieces))
-		pieces->thread_count++;
-	if (pieces->thread_count)
+	unsigned int started = 0;
+	pthread_t thread;
+
+	monitor_lock(&pieces->monitor);
+	while (started < MIN(PIECE_THREADS, pieces->count) &&
+	       !thread_start(&thread, "pinned-region", pieces_work, pieces)) {
+		pthread_detach(thread);
+		started++;
+	}
+	pieces->running = MAX(started, 1);
+	monitor_unlock(&pieces->monitor);
+	if (started)
 		return;
 	fallback_take(&pieces->host->source.fallbacks, PINNED_FALLBACK_THREADS, PINNED_LOG_WARNING,
 		      "pinning the region before it is handed out; raise `ulimit -u` or pids.max");
@@ -255,8 +263,10 @@ int pieces_end(struct pieces *pieces)
 	int err = 0;
 
 	pieces->stop = true;
-	for (unsigned int i = 0; i < pieces->thread_count; i++)
-		pthread_join(pieces->threads[i], NULL);
+	monitor_lock(&pieces->monitor);
+	while (pieces->running)
+		monitor_wait(&pieces->monitor);
+	monitor_unlock(&pieces->monitor);
 	for (size_t i = 0; i < pieces->count; i++) {
 		if (pieces->at[i].state == PIECE_PINNED)
 			err = region_unpin(pieces->host, &pieces->at[i].region) ?: err;
