@@ -5,8 +5,8 @@
 
 #include "base/error.h"
 
-/* A timeline is polled once it has this many fences, so that they do not pile up. */
-#define FENCES_POLL_AT 4
+/* A timeline is polled whenever it has this many more fences, so that they do not pile up. */
+#define FENCES_POLL_EVERY 16
 /* Behind this many, one that nobody waits for moves its last fence rather than add another. */
 #define FENCES_MAX 256
 
@@ -209,6 +209,11 @@ static void fences_poll(struct timeline *timeline)
 
 	if (!timeline->fence_count || !cuda_usable() || cuda_enter(&scope, NULL))
 		return;
+	/* A query costs seven times a record, and the last fence answers for all. */
+	fence = list_last(&timeline->fences, struct fence, link);
+	if (timeline->fence_count > 2 && fence && fence->recorded &&
+	    !cuda.event_query(fence->event))
+		timeline->passed = MAX(timeline->passed, fence->point);
 	while ((fence = list_first(&timeline->fences, struct fence, link)) && fence->recorded) {
 		CUresult result = fence->point > timeline->passed ? cuda.event_query(fence->event) :
 								    CUDA_SUCCESS;
@@ -260,7 +265,7 @@ int timeline_fence(struct timeline *timeline, CUstream handle)
 {
 	if (timeline_is_captured(timeline))
 		return 0;
-	if (timeline->fence_count >= FENCES_POLL_AT)
+	if (timeline->fence_count && timeline->fence_count % FENCES_POLL_EVERY == 0)
 		timeline_poll(timeline);
 	return timeline_record(timeline, handle, false);
 }

@@ -323,9 +323,27 @@ static void a_graph_may_outlive_its_pool(void **state)
 	assert_eventually(!fake_cuda_state().user_objects);
 }
 
+static void a_loop_of_small_copies_seldom_asks_the_driver(void **state)
+{
+	struct pinned_pool *pool = host_pool(NULL);
+	CUstream stream = (gpu_use(0), stream_new());
+
+	for (int i = 0; i < 1000; i++) {
+		void *block = block_new(pool, 8 * KIB);
+
+		assert_ok(pinned_record_work(pool, block, stream));
+		assert_ok(pinned_free(pool, block));
+	}
+	assert_cmp(fake_cuda_calls("cuEventQuery"), <=, 100);
+	assert_cmp(stats_of(pool).reserved_bytes, ==, 2 * MIB);
+	assert_ok(pinned_pool_destroy(pool));
+	assert_cuda(cuStreamDestroy(stream));
+}
+
 int main(void)
 {
 	static const struct CMUnitTest tests[] = {
+		fake_test(a_loop_of_small_copies_seldom_asks_the_driver),
 		fake_test(a_warm_pool_never_stalls_behind_a_kernel),
 		fake_test(the_fast_path_calls_neither_driver_nor_libc),
 		fake_test(every_delayed_stream_gets_the_original_bytes),
