@@ -16,7 +16,15 @@ TEST_DEBS += clang-format clang-tidy shellcheck python3 python3-venv python3-dev
 # Pinned, since each release formats and objects a little differently.
 TEST_PIPS += ruff==0.17.8 mypy==2.5.0 pytest
 
-.PHONY: setup setup-build lint-files lint-werror lint-layers lint-kmod
+.PHONY: help compile_commands.json setup setup-build lint-files lint-werror lint-layers lint-kmod
+
+help:
+	@sed -n 's/`//g; s/^| \(make .*\) | \(.*\) |$$/\1\n    \2/p' Documentation/contributing.md
+
+compile_commands.json: setup-build
+	@tools/dev/install-debs.sh bear libcmocka-dev g++
+	rm -rf $(BUILD)/commands
+	bear --output $@ -- $(MAKE) -s -j$(JOBS) BUILD=$(BUILD)/commands DEBUG=1 all test-programs
 
 setup-build:
 	@tools/dev/install-debs.sh $(sort $(BUILD_DEBS))
