@@ -35,6 +35,8 @@ static int engine_create(struct pinned_pool *pool, struct pool_client **client)
 	engine->workers = workers_wanted(pool);
 	pthread_mutex_init(&engine->lock, NULL);
 	pthread_cond_init(&engine->staging.returned, NULL);
+	list_init(&engine->flushes.files);
+	pthread_cond_init(&engine->flushes.ended, NULL);
 	io_queue_init(&engine->plain, engine);
 	io_queue_init(&engine->ordered, engine);
 	pthread_mutex_init(&engine->rings.lock, NULL);
@@ -64,6 +66,7 @@ static void engine_destroy(struct pool_client *client)
 	pthread_cond_destroy(&engine->rings.returned);
 	pthread_mutex_destroy(&engine->rings.lock);
 	pthread_cond_destroy(&engine->staging.returned);
+	pthread_cond_destroy(&engine->flushes.ended);
 	pthread_mutex_destroy(&engine->lock);
 	free(engine);
 }

@@ -64,6 +64,9 @@ int io_file_open(int fd, bool write, struct io_file **result)
 	file->buffered_fd = file->direct ? -1 : fd;
 	file->storage = S_ISREG(st.st_mode) || S_ISBLK(st.st_mode);
 	file->size = file_size(fd, &st);
+	file->device = st.st_dev;
+	file->inode = st.st_ino;
+	list_init(&file->flush_link);
 	*result = file;
 	return 0;
 }
@@ -209,6 +212,11 @@ static void file_keep_direct(struct pinned_io *io, struct io_file *file)
 		io_batch_note(io, IO_NOTE_ASKED, "the descriptor has O_DIRECT");
 }
 
+static bool file_is_durable(const struct pinned_io *io, const struct io_file *file)
+{
+	return (io->flags & PINNED_IO_DURABLE) && file->storage;
+}
+
 void io_files_choose(struct pinned_io *io)
 {
 	for (size_t i = 0; i < io->count; i++)
@@ -218,6 +226,8 @@ void io_files_choose(struct pinned_io *io)
 			file_keep_direct(io, file);
 		else if (file_wants_direct(io, file))
 			file_use_direct(io, file);
+		if (file_is_durable(io, file))
+			io_flush_join(io->engine, file);
 	}
 }
 
@@ -245,18 +255,6 @@ static int file_check_truncation(const struct io_file *file)
 	return (uint64_t)st.st_size < file->end ? io_file_ended(file, file->end - 1) : 0;
 }
 
-static int file_sync(const struct io_file *file)
-{
-	while (file->storage && fdatasync(file->fd)) {
-		int code = errno;
-
-		if (code != EINTR)
-			return error_set(code, "flushing descriptor %d to storage failed: %s",
-					 file->fd, strerror(code));
-	}
-	return 0;
-}
-
 /* The last step of a batch whose pieces all succeeded. */
 int io_files_commit(struct pinned_io *io)
 {
@@ -265,8 +263,8 @@ int io_files_commit(struct pinned_io *io)
 	for (struct io_file *file = io->files; file && !err; file = file->next) {
 		if (!io->write)
 			err = file_check_truncation(file);
-		else if (io->flags & PINNED_IO_DURABLE)
-			err = file_sync(file);
+		else if (file_is_durable(io, file))
+			err = io_flush(io->engine, file);
 	}
 	return err;
 }
@@ -278,5 +276,7 @@ void io_files_close(struct pinned_io *io)
 
 		if (ours >= 0)
 			close(ours);
+		if (file_is_durable(io, file))
+			io_flush_leave(io->engine, file);
 	}
 }

@@ -5,14 +5,15 @@
  * take jobs from the running batches in turn, transfer them and complete them.
  * The files are declared below from the bottom up: each calls only earlier ones.
  *
- * The engine's lock guards the work queues, the staging and the changing part of
- * every batch. The rings have a lock of their own. Neither is taken under the
+ * The engine's lock guards the work queues, the staging, the flushes and the changing
+ * part of every batch. The rings have a lock of their own. Neither is taken under the
  * other, nor held across I/O, CUDA or a call into the pool.
  */
 #ifndef PINNED_IO_IO_H
 #define PINNED_IO_IO_H
 
 #include <stdatomic.h>
+#include <sys/types.h>
 
 #include "base/error.h"
 #include "base/list.h"
@@ -58,6 +59,13 @@ struct io_file {
 	uint64_t samples[IO_MAX_SAMPLES];
 	uint64_t sampled_bytes;
 	unsigned int sample_count;
+
+	/* For a durable batch; see flush.c. */
+	struct list flush_link;
+	dev_t device;
+	ino_t inode;
+	uint64_t flush_number; /* nonzero during fdatasync() */
+	int flush_error;
 };
 
 /* A context that owns some of a batch's device memory. */
@@ -232,6 +240,12 @@ struct io_rings {
 	atomic_int fixed_error;
 };
 
+struct io_flushes {
+	struct list files; /* of the running durable batches */
+	pthread_cond_t ended;
+	uint64_t begun;
+};
+
 struct io_engine {
 	struct pool_client client;
 	struct pinned_pool *pool;
@@ -240,6 +254,7 @@ struct io_engine {
 	struct io_queue ordered; /* never calls CUDA or the pool, so a held stream cannot stop it */
 	struct io_staging staging;
 	struct io_rings rings;
+	struct io_flushes flushes;
 	unsigned int workers; /* per work queue */
 	unsigned int batches;
 	unsigned int logged; /* notes that the log has seen */
@@ -259,6 +274,11 @@ static inline void io_unlock(struct io_engine *engine)
 void io_batch_note(struct pinned_io *io, enum io_note note, const char *format, ...)
 	__attribute__((format(printf, 3, 4)));
 void io_batch_log(struct pinned_io *io);
+
+/* flush.c */
+void io_flush_join(struct io_engine *engine, struct io_file *file);
+void io_flush_leave(struct io_engine *engine, struct io_file *file);
+int io_flush(struct io_engine *engine, struct io_file *file);
 
 /* Planning: cache.c, file.c and plan.c. */
 void io_cache_sample(const struct io_range *range);

@@ -81,8 +81,10 @@ ssize_t pwrite(int fd, const void *data, size_t size, off_t offset)
 
 int fdatasync(int fd)
 {
+	int error = atomic_exchange(&faults.sync_error, 0);
+
 	faults.syncs++;
-	return faults.sync_error ? fail_with(faults.sync_error) : NEXT(fdatasync)(fd);
+	return error ? fail_with(error) : NEXT(fdatasync)(fd);
 }
 
 int open(const char *path, int flags, ...)

@@ -13,7 +13,7 @@ struct faults {
 	atomic_int bad_error; /* what pread and pwrite give from @bad_offset on */
 	_Atomic uint64_t bad_offset;
 	_Atomic uint64_t hold_offset; /* if set, calls from there on wait until it is cleared */
-	atomic_int sync_error;
+	atomic_int sync_error; /* as in the kernel, only the next fdatasync reports it */
 	atomic_bool truncate_after_read; /* the next pread is overtaken by a truncation */
 
 	atomic_uint injected;

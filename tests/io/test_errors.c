@@ -276,6 +276,27 @@ static void only_a_durable_write_is_flushed(void **state)
 		     "flushing");
 }
 
+static void every_durable_write_to_a_file_hears_of_failed_writeback(void **state)
+{
+	uint64_t flags = PINNED_IO_DURABLE | PINNED_IO_BUFFERED;
+	struct pinned_io_range elsewhere;
+	struct pinned_io *same, *other;
+
+	scene_open(MEMORY_PINNED);
+	elsewhere = whole;
+	elsewhere.fd = file_new(0, 0);
+	faults.hold_offset = SIZE / 2;
+	same = batch_write(host, &whole, 1, flags, NULL);
+	other = batch_write(host, &elsewhere, 1, flags, NULL);
+	assert_eventually(faults.held);
+	faults.sync_error = EIO;
+	assert_error(pinned_write(host, whole.fd, 0, 1, whole.data, flags), EIO, "flushing");
+	faults.hold_offset = 0;
+	assert_error(batch_end(same).result, EIO, "flushing");
+	assert_ok(batch_end(other).result);
+	assert_ok(pinned_write(host, whole.fd, 0, SIZE, whole.data, flags));
+}
+
 static void progress_and_cancellation(void **state)
 {
 	struct pinned_io *io;
@@ -436,6 +457,7 @@ int main(void)
 		cmocka_unit_test(a_full_device_is_an_error),
 		cmocka_unit_test(a_full_file_system_is_an_error),
 		cmocka_unit_test(only_a_durable_write_is_flushed),
+		cmocka_unit_test(every_durable_write_to_a_file_hears_of_failed_writeback),
 		cmocka_unit_test(progress_and_cancellation),
 		cmocka_unit_test(each_driver_call_may_fail),
 		cmocka_unit_test(each_system_call_may_fail),
