@@ -64,6 +64,7 @@ int io_file_open(int fd, bool write, struct io_file **result)
 	file->buffered_fd = file->direct ? -1 : fd;
 	file->storage = S_ISREG(st.st_mode) || S_ISBLK(st.st_mode);
 	file->size = file_size(fd, &st);
+	file->empty = S_ISREG(st.st_mode) && (uint64_t)st.st_blocks < IO_SMALL / S_BLKSIZE;
 	file->device = st.st_dev;
 	file->inode = st.st_ino;
 	list_init(&file->flush_link);
@@ -226,6 +227,7 @@ void io_files_choose(struct pinned_io *io)
 			file_keep_direct(io, file);
 		else if (file_wants_direct(io, file))
 			file_use_direct(io, file);
+		io_holes_open(io, file);
 		if (file_is_durable(io, file))
 			io_flush_join(io->engine, file);
 	}
@@ -276,6 +278,7 @@ void io_files_close(struct pinned_io *io)
 
 		if (ours >= 0)
 			close(ours);
+		io_holes_close(file);
 		if (file_is_durable(io, file))
 			io_flush_leave(io->engine, file);
 	}

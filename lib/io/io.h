@@ -50,6 +50,8 @@ struct io_file {
 	bool storage; /* a regular file or a block device */
 	bool direct; /* what the plan assumes, fixed before the first job */
 	bool cached;
+	bool empty; /* a regular file with next to no data, whatever its size */
+	char *holes; /* see holes.c */
 	atomic_bool direct_refused;
 	uint64_t size;
 	uint64_t end; /* of the batch's furthest range */
@@ -161,6 +163,7 @@ enum io_note {
 	IO_NOTE_CACHED,
 	IO_NOTE_COLD,
 	IO_NOTE_PLAIN,
+	IO_NOTE_HOLES,
 	IO_NOTE_NO_DIRECT,
 	IO_NOTE_NO_URING,
 	IO_NOTE_NO_FIXED,
@@ -275,7 +278,11 @@ void io_batch_note(struct pinned_io *io, enum io_note note, const char *format, 
 	__attribute__((format(printf, 3, 4)));
 void io_batch_log(struct pinned_io *io);
 
-/* flush.c */
+/* Helpers for writes: holes.c and flush.c. */
+void io_holes_open(struct pinned_io *io, struct io_file *file);
+void io_holes_fault(const struct io_piece *piece);
+void io_holes_close(struct io_file *file);
+
 void io_flush_join(struct io_engine *engine, struct io_file *file);
 void io_flush_leave(struct io_engine *engine, struct io_file *file);
 int io_flush(struct io_engine *engine, struct io_file *file);

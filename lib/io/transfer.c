@@ -161,8 +161,10 @@ int io_job_transfer(struct io_job *job)
 	for (; io_walk_next(&walk, &piece); request++) {
 		int err = io->error;
 
-		if (!err)
-			err = piece_finish(job, &piece, request->done);
+		if (err)
+			return err;
+		io_holes_fault(&piece);
+		err = piece_finish(job, &piece, request->done);
 		if (err)
 			return err;
 		if (request->done)
