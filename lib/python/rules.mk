@@ -5,9 +5,9 @@
 # BENCH_PYTHON_ARGS="--only generation" picks among the jobs of bench-python, and
 # BENCH_DATALOADER_ARGS="--only trainer" among those of bench-dataloader.
 
-PY_TOOLS := numpy safetensors pillow hatchling pytest pytest-timeout pytest-xdist
+PY_TOOLS := numpy safetensors pillow hatchling hypothesis pytest pytest-timeout pytest-xdist
 PY_PIPS := torch==2.11.0 $(PY_TOOLS)
-# The DataLoader is tested and measured under these.
+# The DataLoader and checkpoints are tested and measured under these.
 PY_FRAMEWORKS := accelerate==1.15.0 lightning==2.6.6 torchdata==0.11.0 torchvision==0.26.0 \
 	transformers==5.17.0
 TEST_PIPS += $(PY_PIPS) $(PY_FRAMEWORKS)
@@ -67,6 +67,8 @@ test-gpu: test-python-gpu
 test-python-gpu: python-env python-site
 	@$(PY_ENV) tests/run.sh pytest python-gpu $(GPU_PYTHON) -m pytest -q -rs -n 4 \
 		tests/python/gpu $(PYTEST_FLAGS)
+	@$(PY_ENV) tests/run.sh pytest checkpoints-gpu $(GPU_PYTHON) -m pytest -q -rs -n 4 \
+		tests/python/test_checkpoint_*.py -k 'cuda or takeover'
 
 bench: bench-python bench-dataloader
 bench-python: python-env python-site

@@ -1,7 +1,9 @@
 # SPDX-License-Identifier: MIT
 """Streams of the fake driver, for tests that run under `with_fake_driver`."""
 
+import contextlib
 import ctypes
+import threading
 
 
 class Stream:
@@ -28,3 +30,18 @@ class Stream:
         arguments = map(ctypes.c_void_p, (host_address, device_address, size))
         assert self.cuda.cuMemcpyDtoHAsync_v2(*arguments, self.handle) == 0
         assert self.cuda.cuStreamSynchronize(self.handle) == 0
+
+
+@contextlib.contextmanager
+def held_torch_stream(seconds=0.5):
+    """Makes current a PyTorch stream that runs nothing for that long. Needs the fake runtime."""
+    import torch
+
+    cuda, stream = ctypes.CDLL("libcuda.so.1"), torch.cuda.Stream()
+    handle = ctypes.c_void_p(stream.cuda_stream)
+    cuda.fake_cuda_hold(handle)
+    release = threading.Timer(seconds, cuda.fake_cuda_release, [handle])
+    release.start()
+    with torch.cuda.stream(stream):
+        yield
+    release.join()

@@ -1,10 +1,19 @@
 # SPDX-License-Identifier: MIT
+import bz2
+import gzip
 import os
+import subprocess
+import sys
+import tempfile
+import threading
 
+import fake
 import numpy as np
 import pinned
 import pytest
-from support import MiB
+import torch
+from disk import evict, from_disk, need_disk
+from support import RUNTIME, MiB, environment, isolated, with_fake_driver
 
 DATA = np.random.default_rng(1).bytes(5 * MiB + 7)
 
@@ -80,3 +89,142 @@ def test_memory_made_for_the_call_lasts_until_it_is_written(tmp_path):
 def test_read_into_a_copy_is_refused(path):
     with pytest.raises(ValueError, match="its own memory"):
         pinned.read(path, Converted(), size=10)
+
+
+def test_a_cold_file_is_read_from_disk_once(path):
+    need_disk(path.parent)
+    evict(path)
+    assert from_disk(lambda: pinned.read(path)) >= len(DATA)
+    assert from_disk(lambda: pinned.read(path)) < MiB
+
+
+def test_the_caller_chooses_direct_or_cached(path, monkeypatch):
+    need_disk(path.parent)
+    assert from_disk(lambda: pinned.read(path, direct=True)) >= 5 * MiB
+    monkeypatch.setattr(pinned.Pool, "memory", lambda _: (MiB, MiB))
+    evict(path)
+    for direct in (None, None, False):  # it does not fit, so only the last read caches it
+        assert from_disk(lambda: pinned.read(path, direct=direct)) >= 5 * MiB  # noqa: B023
+    assert from_disk(lambda: pinned.read(path)) < MiB
+
+
+AS_A_STRANGER = """
+import os, sys, pinned
+from disk import evict, from_disk
+file = open(sys.argv[1], "rb")
+out = pinned.read(file)
+def read():
+    os.seteuid(65534)
+    pinned.read(file, out)
+    os.seteuid(0)
+evict(sys.argv[1])
+read()
+print(from_disk(read))
+"""
+
+
+@pytest.mark.parametrize("overlay", [False, True])
+def test_the_cache_serves_a_file_that_we_do_not_own(path, overlay, tmp_path_factory):
+    need_disk(path.parent)
+    if os.geteuid():
+        pytest.skip("changing user needs root")
+    prefix = []
+    if overlay:
+        empty, merged = map(tmp_path_factory.mktemp, ("empty", "merged"))
+        mount = f"mount -t overlay overlay -o lowerdir={path.parent}:{empty} {merged}"
+        prefix = ["unshare", "--mount", "sh", "-c", f'{mount} && exec "$@"', "sh"]
+        if subprocess.run([*prefix, "true"], capture_output=True).returncode:
+            pytest.skip("overlayfs cannot be mounted here")
+        path = f"{merged}/{path.name}"
+    command = [*prefix, sys.executable, "-c", AS_A_STRANGER, path]
+    assert int(subprocess.check_output(command, env=environment())) < MiB
+
+
+def bytes_of(tensor):
+    return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.randn(3, 5).bfloat16(),
+        torch.randn(3, 5).to(torch.float8_e4m3fn),
+        torch.nn.Parameter(torch.randn(3, 5)),
+        torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last),
+        torch.randn(5, dtype=torch.complex64).conj(),
+    ],
+    ids=["bfloat16", "float8", "Parameter", "channels-last", "conjugate"],
+)
+def test_any_tensor_is_written_in_c_order(tmp_path, tensor):
+    pinned.write(tmp_path / "new", tensor)
+    assert (tmp_path / "new").read_bytes() == bytes_of(tensor.resolve_conj())
+    out = torch.nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype))
+    assert bytes_of(pinned.read(tmp_path / "new", out)) == bytes_of(tensor.resolve_conj())
+
+
+def test_a_strided_array_is_written_in_c_order(tmp_path):
+    array = np.arange(12).reshape(3, 4).T
+    pinned.write(tmp_path / "new", array)
+    assert (tmp_path / "new").read_bytes() == array.tobytes()
+
+
+def test_tensors_without_plain_memory_are_refused(path):
+    for tensor in (torch.empty(3, device="meta"), torch.eye(3).to_sparse()):
+        with pytest.raises(ValueError, match="dense tensor on the CPU or a CUDA device"):
+            pinned.write(path, tensor)
+    with pytest.raises(ValueError, match="contiguous"):
+        pinned.read(path, torch.empty(3, 4).T)
+    assert path.read_bytes() == DATA
+
+
+@isolated(**RUNTIME)
+def test_write_follows_the_current_stream(tmp_path):
+    source = torch.full((MiB,), 7, dtype=torch.uint8).pin_memory()
+    tensor = torch.zeros(MiB, dtype=torch.uint8).cuda()
+    with fake.held_torch_stream():
+        tensor.copy_(source, non_blocking=True)
+        pinned.write(tmp_path / "new", tensor)
+    assert set((tmp_path / "new").read_bytes()) == {7}
+
+
+@with_fake_driver
+def test_write_follows_the_stream_that_an_array_names(tmp_path):
+    stream, source = fake.Stream(), pinned.empty(MiB, np.uint8)
+    source[:] = 7
+    block = pinned.default_pool(0).alloc(MiB)
+
+    class Array:
+        __cuda_array_interface__ = {**block.__cuda_array_interface__, "stream": stream.ptr}
+
+    stream.hold()
+    stream.upload(block.ptr, source.ctypes.data, MiB)
+    threading.Timer(0.5, stream.release).start()
+    pinned.write(tmp_path / "new", Array())
+    assert set((tmp_path / "new").read_bytes()) == {7}
+
+
+@pytest.mark.parametrize("module, mode", [(gzip, "b"), (gzip, "t"), (bz2, "b")])
+def test_a_wrapper_with_a_descriptor_is_refused(tmp_path, module, mode):
+    refusal = {"expected_exception": ValueError, "match": "File.* bypass"}
+    with module.open(tmp_path / "new", "w" + mode) as file, pytest.raises(**refusal):
+        pinned.write(file, DATA)
+    with module.open(tmp_path / "new", "r" + mode) as file:
+        with pytest.raises(**refusal):
+            pinned.read(file)
+        assert not file.read()
+
+
+@pytest.mark.parametrize("mode", ["w+b", "w+"])
+@pytest.mark.parametrize(
+    "kind", [tempfile.TemporaryFile, tempfile.NamedTemporaryFile, tempfile.SpooledTemporaryFile]
+)
+def test_pythons_own_files_are_accepted(kind, mode):
+    with kind(mode=mode) as file:
+        pinned.write(file, b"abc")
+        assert pinned.read(file).tobytes() == b"abc"
+
+
+def test_a_file_in_proc_is_not_taken_for_empty():
+    with pytest.raises(ValueError, match="does not report its size"):
+        pinned.read("/proc/version")
+    assert pinned.read("/proc/version", size=5).tobytes() == b"Linux"

@@ -5,15 +5,10 @@ import pytest
 import safetensors
 import safetensors.torch
 import torch
+from checkpoints import DEVICES, every_dtype, raw
+from disk import counted, evict, from_disk, need_disk
 from pinned.torch import load_file
-from support import FAKE_DRIVER, environment, python
-
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-DTYPES = [dtype for dtype in safetensors.torch._SIZE if dtype is not None]
-
-
-def raw(tensor):
-    return tensor.reshape(-1).view(torch.uint8).cpu().numpy().tobytes()
+from support import FAKE_DRIVER, MiB, environment, python
 
 
 def assert_same_as_safetensors(path, device):
@@ -40,15 +35,7 @@ def entry(start, end, dtype="U8", shape=None):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_dtype_and_shape(tmp_path, device):
-    tensors = {'große "Zahl"': torch.randn(3_000_001)}
-    for dtype in DTYPES:
-        limit = 2 if dtype == torch.bool else 256
-        values = torch.randint(limit, (35 * dtype.itemsize,), dtype=torch.uint8).view(dtype)
-        tensors[f"{dtype}"] = values.view(5, 7)
-        tensors[f"{dtype} empty"] = torch.empty(0, 3, dtype=dtype)
-        if "float4" not in str(dtype):
-            tensors[f"{dtype} scalar"] = values[3].clone()
-    safetensors.torch.save_file(tensors, tmp_path / "file", metadata={"format": "pt"})
+    safetensors.torch.save_file(every_dtype(), tmp_path / "file", metadata={"format": "pt"})
     assert_same_as_safetensors(tmp_path / "file", device)
 
 
@@ -129,3 +116,26 @@ def test_what_is_no_safetensors_file(tmp_path):
         load_file(tmp_path / "missing")
     with pytest.raises(IsADirectoryError):
         load_file(tmp_path)
+
+
+def test_what_else_safetensors_accepts(tmp_path):
+    text = b'{"__metadata__":{"k":"1","k":"2"},"a":%s}' % json.dumps(entry(0, 1)).encode()
+    path = write(tmp_path / "file", text, b"x")
+    assert_same_as_safetensors(path, "cpu")
+    for load in (load_file, safetensors.torch.load_file):
+        assert raw(load(write(tmp_path / "plain", {"a": entry(0, 1)}, b"x"), None)["a"]) == b"x"
+        assert raw(load(path, backend="pread")["a"]) == b"x"
+
+
+def test_the_meta_device_reads_only_the_header(tmp_path):
+    path = write(tmp_path / "file", {"a": entry(0, 4 * MiB)}, bytes(4 * MiB))
+    assert counted("rchar", lambda: load_file(path, "meta")) < MiB
+
+
+def test_a_cold_checkpoint_is_read_from_disk_once(tmp_path):
+    need_disk(tmp_path)
+    path = write(tmp_path / "file", {"a": entry(0, 4 * MiB)}, bytes(4 * MiB))
+    evict(path)
+    assert from_disk(lambda: load_file(path)) >= 4 * MiB
+    assert from_disk(lambda: load_file(path)) < MiB
+    assert from_disk(lambda: load_file(path, direct=True)) >= 4 * MiB

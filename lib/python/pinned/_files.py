@@ -2,11 +2,12 @@
 """Moves bytes between files and host or device memory with the library's loader."""
 
 import contextlib
-import ctypes
-import math
+import fcntl
+import io
 import os
 import stat
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Iterator
 from typing import Any, Protocol, TypeVar, overload
 
 import numpy as np
@@ -14,9 +15,21 @@ from numpy.typing import NDArray
 
 from . import _lib
 from ._array import empty
+from ._extent import extent_of
 from ._pool import Pool, host_pool
+from ._transfers import Transfers, one_range, read_flags
 
-_SIGNAL_CHECK_MS = 100
+_SMALL = 256 << 10  # the loader uses the page cache for less, whatever the file
+
+# Python's own layers over a file, which pass its bytes through, and the layer below each.
+_LAYERS: dict[type, str] = {
+    io.BufferedRandom: "raw",
+    io.BufferedReader: "raw",
+    io.BufferedWriter: "raw",
+    io.TextIOWrapper: "buffer",
+    tempfile.SpooledTemporaryFile: "_file",
+    tempfile._TemporaryFileWrapper: "file",
+}
 
 _Memory = TypeVar("_Memory")
 
@@ -26,6 +39,20 @@ class _OpenFile(Protocol):
 
 
 File = str | bytes | os.PathLike[str] | int | _OpenFile
+
+
+def _open_file_descriptor(file: Any) -> int:
+    fd: int = file.fileno()
+    layer = file
+    while type(layer) in _LAYERS:
+        layer = getattr(layer, _LAYERS[type(layer)])
+    if type(layer) is not io.FileIO:
+        raise ValueError(
+            f"a {type(layer).__name__} may change the bytes on their way, and the loader would "
+            "bypass it; use its own methods, or pass its fileno() if it changes nothing"
+        )
+    file.flush()
+    return fd
 
 
 @contextlib.contextmanager
@@ -41,77 +68,44 @@ def descriptor(file: File, flags: int) -> Iterator[int]:
         finally:
             os.close(fd)
     else:
-        if hasattr(file, "flush"):
-            file.flush()
-        yield file.fileno()
-
-
-def transfer(submit: Any, pool: Pool, ranges: Sequence[_lib.IoRange], flags: int = 0) -> None:
-    """Runs one batch. However this ends, Ctrl-C included, nothing is left in flight."""
-    options = _lib.IoOptions(ctypes.sizeof(_lib.IoOptions), None, flags)
-    array = (_lib.IoRange * len(ranges))(*ranges)
-    batch = ctypes.c_void_p()
-    try:
-        submit(pool._handle, array, len(array), options, batch)
-        while not _lib.in_time(_lib.io_wait(batch, _SIGNAL_CHECK_MS)):
-            pass
-    finally:
-        if batch:
-            _lib.io_destroy(batch)
-
-
-def _is_contiguous(shape: Sequence[int], strides: Sequence[int] | None, step: int) -> bool:
-    if strides is None or 0 in shape:
-        return True
-    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if size > 1 and stride != step:
-            return False
-        step *= size
-    return True
-
-
-@contextlib.contextmanager
-def _extent(memory: Any, *, writing: bool) -> Iterator[tuple[int, int]]:
-    """The address and size of an array, a tensor, a block or a buffer.
-
-    They are valid only inside the block, since `array` may be all that holds the memory.
-    """
-    layout = getattr(memory, "__cuda_array_interface__", None)
-    if layout is None:
-        is_array = hasattr(memory, "__array_interface__") or hasattr(memory, "__array__")
-        array = np.asarray(memory if is_array else memoryview(memory))
-        if array.dtype.hasobject:
-            raise ValueError("an array of Python objects cannot be read or written")
-        # A view of a copy owns no data either, but the next one is somewhere else.
-        copied = writing and is_array and array.size and not np.may_share_memory(array, memory)
-        if copied or (array is not memory and array.flags.owndata):
-            raise ValueError(f"a {type(memory).__name__} does not expose its own memory")
-        layout = array.__array_interface__
-    address, read_only = layout["data"]
-    item_size = np.dtype(layout["typestr"]).itemsize
-    if writing and read_only:
-        raise ValueError("the destination is read-only")
-    if not _is_contiguous(layout["shape"], layout.get("strides"), item_size):
-        raise ValueError("the memory must be contiguous, in C order")
-    yield address, math.prod(layout["shape"]) * item_size
+        yield _open_file_descriptor(file)
 
 
 def _bytes_after(fd: int, offset: int) -> int:
     status = os.fstat(fd)
     if not stat.S_ISREG(status.st_mode):
         raise ValueError("this is not a regular file, so its size is unknown")
+    if not status.st_size and os.pread(fd, 1, 0):
+        raise ValueError("like those in /proc, this file does not report its size; give `size`")
     if offset > status.st_size:
         raise ValueError(f"offset {offset} is past the end of a file of {status.st_size} bytes")
     return status.st_size - offset
 
 
+def _path_flags(fd: int, size: int, direct: bool | None) -> int:
+    if direct is None and (size < _SMALL or fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT):
+        return 0
+    return read_flags(direct, max(size, os.fstat(fd).st_size))
+
+
 @overload
 def read(
-    file: File, *, offset: int = 0, size: int | None = None, pool: Pool | None = None
+    file: File,
+    *,
+    offset: int = 0,
+    size: int | None = None,
+    direct: bool | None = None,
+    pool: Pool | None = None,
 ) -> NDArray[np.uint8]: ...
 @overload
 def read(
-    file: File, out: _Memory, *, offset: int = 0, size: int | None = None, pool: Pool | None = None
+    file: File,
+    out: _Memory,
+    *,
+    offset: int = 0,
+    size: int | None = None,
+    direct: bool | None = None,
+    pool: Pool | None = None,
 ) -> _Memory: ...
 def read(
     file: File,
@@ -119,24 +113,27 @@ def read(
     *,
     offset: int = 0,
     size: int | None = None,
+    direct: bool | None = None,
     pool: Pool | None = None,
 ) -> Any:
     """Reads `size` bytes at `offset` into `out`, or into a new pinned array, and returns it.
 
-    `size` defaults to all of `out`, or to the rest of the file. `out` is host or device memory
-    that no queued work is using.
+    `size` defaults to all of `out`, or to the rest of the file. `out` is contiguous host or device
+    memory. `direct` chooses O_DIRECT or the page cache; by default a file that fits is cached.
     """
     offset = _lib.unsigned(offset, "offset")
     pool = host_pool(pool)
-    with descriptor(file, os.O_RDONLY) as fd:
+    with descriptor(file, os.O_RDONLY) as fd, Transfers() as transfers:
         if out is None:
             wanted = _bytes_after(fd, offset) if size is None else _lib.unsigned(size, "size")
             out = empty(wanted, np.uint8, pool=pool)
-        with _extent(out, writing=True) as (address, room):
-            size = room if size is None else _lib.unsigned(size, "size")
-            if size > room:
-                raise ValueError(f"cannot read {size} bytes into a destination of {room}")
-            transfer(_lib.io_read, pool, [_lib.IoRange(fd, offset, size, address)])
+        extent = extent_of(out, changing=True)
+        size = extent.size if size is None else _lib.unsigned(size, "size")
+        if size > extent.size:
+            raise ValueError(f"cannot read {size} bytes into a destination of {extent.size}")
+        ranges = one_range(fd, offset, size, extent.address)
+        transfers.start(_lib.io_read, pool, ranges, _path_flags(fd, size, direct), extent.stream)
+        transfers.wait()
     return out
 
 
@@ -146,9 +143,9 @@ def write(
     """Writes host or device memory at `offset`. A missing file is created; none is truncated."""
     offset = _lib.unsigned(offset, "offset")
     pool = host_pool(pool)
-    with (
-        _extent(data, writing=False) as (address, size),
-        descriptor(file, os.O_WRONLY | os.O_CREAT) as fd,
-    ):
-        ranges = [_lib.IoRange(fd, offset, size, address)]
-        transfer(_lib.io_write, pool, ranges, _lib.IO_DURABLE if durable else 0)
+    extent = extent_of(data, changing=False)
+    with descriptor(file, os.O_WRONLY | os.O_CREAT) as fd, Transfers() as transfers:
+        ranges = one_range(fd, offset, extent.size, extent.address)
+        flags = _lib.IO_DURABLE if durable else 0
+        transfers.start(_lib.io_write, pool, ranges, flags, extent.stream)
+        transfers.wait()

@@ -16,7 +16,10 @@ LIBRARY = NATIVE / "lib" / "libpinned.so"
 HOST = -1
 BACKGROUND = 1 << 0
 INTERLEAVE = 1 << 1
+IO_DIRECT = 1 << 0
+IO_BUFFERED = 1 << 1
 IO_DURABLE = 1 << 3
+IO_STREAM = 1 << 4
 
 
 class Options(ctypes.Structure):
@@ -81,6 +84,17 @@ class IoRange(ctypes.Structure):
 
 class IoOptions(ctypes.Structure):
     _fields_ = [("size", c_size_t), ("stream", c_void_p), ("flags", c_uint64)]
+
+
+class IoStatus(ctypes.Structure):
+    _fields_ = [
+        ("size", c_size_t),
+        ("done_bytes", c_uint64),
+        ("total_bytes", c_uint64),
+        ("reason", c_char_p),
+        ("paths", ctypes.c_uint32),
+        ("finished", ctypes.c_uint32),
+    ]
 
 
 _library = ctypes.CDLL(str(LIBRARY))
@@ -150,9 +164,10 @@ shared_wait = _plain("shared_wait", c_int, c_void_p, c_size_t, c_size_t, c_int)
 shared_query = _checked("shared_query", c_void_p, POINTER(SharedInfo))
 shared_set_label = _checked("shared_set_label", c_void_p, c_char_p)
 
-io_read = _checked("io_read", c_void_p, POINTER(IoRange), c_size_t, POINTER(IoOptions), _out)
-io_write = _checked("io_write", c_void_p, POINTER(IoRange), c_size_t, POINTER(IoOptions), _out)
+io_read = _checked("io_read", c_void_p, c_void_p, c_size_t, POINTER(IoOptions), _out)
+io_write = _checked("io_write", c_void_p, c_void_p, c_size_t, POINTER(IoOptions), _out)
 io_wait = _plain("io_wait", c_int, c_void_p, c_int)
+_io_query = _checked("io_query", c_void_p, POINTER(IoStatus))
 io_destroy = _plain("io_destroy", c_int, c_void_p)
 
 
@@ -163,6 +178,12 @@ def in_time(result: int) -> bool:
 
 def wait(pool: int, address: int, timeout_ms: int) -> bool:
     return in_time(_wait(pool, address, timeout_ms))
+
+
+def io_done_bytes(batch: c_void_p) -> int:
+    status = IoStatus(ctypes.sizeof(IoStatus))
+    _io_query(batch, status)
+    return int(status.done_bytes)
 
 
 def created(function: Any, *arguments: Any) -> int:

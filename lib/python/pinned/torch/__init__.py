@@ -1,8 +1,17 @@
 # SPDX-License-Identifier: MIT
-"""PyTorch on libpinned: its allocators, a DataLoader and a safetensors loader."""
+"""PyTorch on libpinned: its allocators, a DataLoader, and checkpoints."""
 
+from ._checkpoint.loading import load_file, load_into, safe_open
+from ._checkpoint.saving import save_async, save_file
 from ._install import install
 from ._loader import DataLoader
-from ._safetensors import load_file
 
-__all__ = ["DataLoader", "install", "load_file"]
+__all__ = [
+    "DataLoader",
+    "install",
+    "load_file",
+    "load_into",
+    "safe_open",
+    "save_async",
+    "save_file",
+]

@@ -9,6 +9,7 @@ import warnings
 import torch
 
 from ._build import shim_build
+from ._checkpoint.takeover import safetensors_take_over
 from ._ipc import handles_mark
 from ._switch import device_switch, host_switch, shim_load
 
@@ -76,7 +77,9 @@ def host_installed() -> bool:
     return "host" in _installed
 
 
-def install(*, device: bool = False, loader: bool = False, strict: bool = False) -> None:
+def install(
+    *, device: bool = False, loader: bool = False, checkpoints: bool = False, strict: bool = False
+) -> None:
     """Makes libpinned PyTorch's pinned allocator, and with `device` its CUDA allocator too.
 
     The first use on a machine compiles a small C++ shim. If that cannot be done, or the shim does
@@ -85,9 +88,12 @@ def install(*, device: bool = False, loader: bool = False, strict: bool = False)
     must come before PyTorch initialises CUDA.
 
     With `loader`, every DataLoader in the process behaves as `pinned.torch.DataLoader` does.
+    With `checkpoints`, safetensors moves tensors to and from a GPU through the library's loader.
     """
     if loader:
         from ._loader import every_loader_take_over  # not at the top, since it imports this file
 
         every_loader_take_over()
     _allocators_install(device, strict)
+    if checkpoints:
+        safetensors_take_over()

@@ -1,0 +1,169 @@
+# SPDX-License-Identifier: MIT
+"""Reads stored tensors, or slices of them, into tensors of any layout, dtype and device."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ... import _lib
+from ..._transfers import RANGE, Progress, Ranges, Transfers, one_range
+from .tensors import BUFFER_BYTES, halves, is_plain, pool_for, streams_wait, values_copy
+
+# Reading through a gap of this size costs less than another system call.
+_GAP_BYTES = 256
+# Bounds the memory that a batch's list takes.
+_BATCH_RANGES = 1 << 18
+# Enough to keep the workers busy while the next tensors are allocated.
+_BATCH_BYTES = 128 << 20
+
+
+class OpenFile:
+    """A descriptor that lasts as long as any tensor that could still be read from it."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a FIFO would hang here
+        _lib.when_collected(self, os.close, self.fd)
+        os.set_blocking(self.fd, True)
+
+
+class Stored(NamedTuple):
+    """A tensor in a file. `view` is on the meta device, and its storage begins at `offset`."""
+
+    file: OpenFile
+    offset: int
+    view: torch.Tensor
+
+
+class _Runs(NamedTuple):
+    """A view's bytes as runs of `length` elements, one for each index of its first `dims`."""
+
+    dims: int
+    number: int
+    length: int
+
+
+def _runs_find(view: torch.Tensor) -> _Runs:
+    if view.is_contiguous():
+        return _Runs(0, 1, view.numel())
+    dims, length = view.dim(), 1
+    while dims:
+        size, stride = view.size(dims - 1), view.stride(dims - 1)
+        if size > 1 and (stride - length) * view.element_size() > _GAP_BYTES:
+            break
+        dims, length = dims - 1, length + (size - 1) * stride
+    return _Runs(dims, math.prod(view.shape[:dims]), length)
+
+
+def _ranges_make(stored: Stored, runs: _Runs, address: int) -> Ranges:
+    """Ranges that put the runs side by side at `address`."""
+    view, item = stored.view, stored.view.element_size()
+    start, size = stored.offset + int(view.storage_offset()) * item, runs.length * item
+    if runs.number == 1:
+        return one_range(stored.file.fd, start, size, address)
+    offsets = np.array(start)
+    for dim in range(runs.dims):
+        offsets = np.add.outer(offsets, np.arange(view.size(dim)) * (view.stride(dim) * item))
+    ranges = np.empty(runs.number, RANGE)
+    ranges["fd"], ranges["offset"], ranges["size"] = stored.file.fd, offsets.ravel(), size
+    ranges["data"] = address + size * np.arange(runs.number)
+    return ranges
+
+
+class _Piece(NamedTuple):
+    tensor: torch.Tensor
+    stored: Stored
+    runs: _Runs
+    in_place: bool  # the runs are exactly the tensor's memory
+
+
+def _pieces(tensor: torch.Tensor, stored: Stored) -> Iterator[_Piece]:
+    view, runs = stored.view, _runs_find(stored.view)
+    elements = runs.number * runs.length
+    in_place = elements == view.numel() and tensor.dtype == view.dtype and is_plain(tensor)
+    widest = max(view.element_size(), tensor.element_size())
+    if runs.number <= _BATCH_RANGES and (in_place or elements * widest <= BUFFER_BYTES):
+        yield _Piece(tensor, stored, runs, in_place)
+        return
+    for half, view_half in zip(halves(tensor), halves(view), strict=True):
+        yield from _pieces(half, stored._replace(view=view_half))
+
+
+class _Reader:
+    """Gathers ranges into batches, and runs one while the caller prepares the next."""
+
+    def __init__(self, transfers: Transfers, flags: int) -> None:
+        self._transfers = transfers
+        self._flags = flags
+        self._clear()
+
+    def _clear(self) -> None:
+        self._tensors: list[torch.Tensor] = []
+        self._files: set[OpenFile] = set()
+        self._ranges: list[Ranges] = []
+        self._count = self._bytes = 0
+
+    def _start(self) -> None:
+        self._transfers.wait()
+        if self._ranges:
+            # Even a new tensor's memory may be in use by kernels that are still queued.
+            streams_wait(self._tensors)
+            # np.concatenate() would spend longer comparing their dtypes.
+            ranges = np.frombuffer(b"".join(part.tobytes() for part in self._ranges), RANGE)
+            pool, keep = pool_for(self._tensors), (self._tensors, self._files)
+            self._transfers.start(_lib.io_read, pool, ranges, self._flags, keep=keep)
+            self._clear()
+
+    def _add(self, memory: torch.Tensor, piece: _Piece) -> None:
+        self._tensors.append(memory)
+        self._files.add(piece.stored.file)
+        self._ranges.append(_ranges_make(piece.stored, piece.runs, memory.data_ptr()))
+        self._count += piece.runs.number
+        self._bytes += memory.nbytes
+        if self._count >= _BATCH_RANGES or (self._bytes >= _BATCH_BYTES and self._transfers.idle()):
+            self._start()
+
+    def _read_through_buffer(self, piece: _Piece) -> None:
+        tensor, view, runs = piece.tensor, piece.stored.view, piece.runs
+        device = tensor.device if tensor.is_cuda else "cpu"
+        shape = (*view.shape[: runs.dims], runs.length)
+        buffer = torch.empty(shape, dtype=view.dtype, device=device)
+        self._add(buffer, piece)
+        self.finish()
+        strides = (*buffer.stride()[:-1], *view.stride()[runs.dims :])
+        values_copy(tensor, buffer.as_strided(view.shape, strides))
+        streams_wait([tensor])
+
+    def read(self, piece: _Piece) -> None:
+        if piece.in_place:
+            self._add(piece.tensor, piece)
+        else:
+            self._read_through_buffer(piece)
+
+    def finish(self) -> None:
+        self._start()
+        self._transfers.wait()
+
+
+def tensors_fill(
+    pairs: Iterable[tuple[torch.Tensor, Stored]], flags: int, progress: Progress | None = None
+) -> None:
+    """Fills each tensor from the stored one of the same shape. They are complete on return."""
+    with Transfers(progress) as transfers:
+        reader = _Reader(transfers, flags)
+        for tensor, stored in pairs:
+            if tensor.numel() and not tensor.is_meta:
+                for piece in _pieces(tensor, stored):
+                    reader.read(piece)
+        reader.finish()
+
+
+def tensor_read(
+    stored: Stored, flags: int, device: torch.device, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    tensor = torch.empty(stored.view.shape, dtype=dtype or stored.view.dtype, device=device)
+    tensors_fill([(tensor, stored)], flags)
+    return tensor

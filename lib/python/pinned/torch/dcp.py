@@ -1,0 +1,324 @@
+# SPDX-License-Identifier: MIT
+"""A stager, a storage writer and a storage reader for `torch.distributed.checkpoint`.
+
+Checkpoints have PyTorch's own format, in which each tensor is what `torch.save` makes of it: a
+zip archive around its bytes. So PyTorch writes the archive, and the loader moves the bytes.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import gc
+import io
+import os
+import re
+import secrets
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import filesystem, staging
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import (
+    LoadPlan,
+    LoadPlanner,
+    ReadItem,
+    SavePlan,
+    SavePlanner,
+    WriteItem,
+)
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.tensor import DTensor
+from torch.futures import Future
+
+from .._transfers import read_flags
+from ._checkpoint.draft import file_settle, files_remove, folder_make, folder_sync
+from ._checkpoint.reading import OpenFile, Stored, tensors_fill
+from ._checkpoint.tensors import streams_wait, tensor_check
+from ._checkpoint.writing import Part, bytes_part, files_divide, files_write, tensors_stage
+
+__all__ = ["Reader", "Stager", "Writer"]
+
+_METADATA = ".metadata"
+_FOR_ONE_SAVE = "_pinned_for_one_save"  # marks a copy that a Writer has staged for itself
+_DATA_FILE = re.compile(r"__\d+_(?:(?P<token>[0-9a-f]{16})_)?\d+\.distcp")
+
+_pinned_copies: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+
+class _ArchiveEnds:
+    """A file for `torch.save` that keeps what comes before and after the data that it skips."""
+
+    def __init__(self) -> None:
+        self.ends = [bytearray()]
+
+    def write(self, data: bytes) -> int:
+        self.ends[-1] += data
+        return len(data)
+
+    def seek(self, *_: int) -> None:
+        self.ends.append(bytearray())
+
+    def flush(self) -> None:
+        pass
+
+
+@functools.lru_cache(4096)
+def _archive_ends(shape: torch.Size, dtype: torch.dtype) -> tuple[bytes, bytes]:
+    """What `torch.save` puts around the bytes of such a tensor, less their checksum."""
+    file: Any = _ArchiveEnds()
+    with torch.serialization.skip_data():
+        torch.save(torch.empty(shape, dtype=dtype, device="cpu"), file)
+    head, tail = file.ends
+    return bytes(head), bytes(tail)
+
+
+def _is_dense(value: object) -> bool:
+    """Whether the value is a tensor that its dtype, shape and bytes describe."""
+    try:
+        tensor_check("", value)
+    except ValueError:
+        return False
+    return type(value) in (torch.Tensor, torch.nn.Parameter)
+
+
+def _leaves_map(value: Any, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        result.update({key: _leaves_map(item, convert) for key, item in value.items()})
+        return result
+    if type(value) in (list, tuple):
+        return type(value)(_leaves_map(item, convert) for item in value)
+    return convert(value)
+
+
+def _local(value: Any) -> Any:
+    return value._local_tensor if type(value) is DTensor else value
+
+
+class Stager(staging.AsyncStager):
+    """Copies a state dict into the default pool for `async_save`, with any storage writer.
+
+    The memory returns to the pool when the save lets go of it, and serves the next one.
+    """
+
+    _synchronize_after_execute = False
+
+    def _copies_make(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        # PyTorch's planner leaves the last save's copies in a reference cycle.
+        if any(tensor.numel() for tensor in list(_pinned_copies.values())):
+            gc.collect()
+        copies = tensors_stage(tensors)
+        _pinned_copies.update((id(c), c) for c, t in zip(copies, tensors, strict=True) if t.is_cuda)
+        return copies
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        found: dict[int, torch.Tensor] = {}
+        _leaves_map(state_dict, lambda leaf: found.setdefault(id(_local(leaf)), _local(leaf)))
+        dense = list(filter(_is_dense, found.values()))
+        copies = dict(zip(map(id, dense), self._copies_make(dense), strict=True))
+
+        def leaf_stage(leaf: Any) -> Any:
+            staged = copies.get(id(_local(leaf)))
+            if staged is None and isinstance(leaf, torch.Tensor):
+                return staging.BlockingAsyncStager().stage({"leaf": leaf})["leaf"]
+            if staged is None:
+                return copy.deepcopy(leaf)
+            if type(leaf) is DTensor:  # from_local() would move it back to the mesh's device
+                return DTensor(staged, leaf._spec, requires_grad=False)
+            return staged
+
+        return dict(_leaves_map(state_dict, leaf_stage))
+
+    def synchronize_staging(self) -> None:
+        """The copy is complete when `stage` returns."""
+
+    def close(self) -> None:
+        """A stager holds nothing."""
+
+
+class _Committing(filesystem.FileSystem):
+    """PyTorch removes the old metadata and then renames the new. The rename alone is atomic."""
+
+    def rm_file(self, path: str | os.PathLike[str]) -> None:
+        pass
+
+
+def _item_parts(offset: int, data: torch.Tensor | io.BytesIO) -> list[Part]:
+    if isinstance(data, io.BytesIO):
+        return [bytes_part(offset, data.getbuffer())]
+    if not _is_dense(data) or not data.nbytes:
+        archive = io.BytesIO()
+        torch.save(data.detach().cpu().clone(), archive)
+        return _item_parts(offset, archive)
+    head, tail = _archive_ends(data.shape, data.dtype)
+    start = offset + len(head)
+    body = Part(start, data.detach())
+    return [bytes_part(offset, head), body, bytes_part(start + data.nbytes, tail)]
+
+
+def _item_size(item: WriteItem) -> int:
+    data = item.tensor_data
+    return data.chunk.sizes.numel() * data.properties.dtype.itemsize if data else 0
+
+
+def _copy_release(leaf: Any) -> None:
+    """Gives a written copy's memory back now, which spares the next save a garbage collection."""
+    if getattr(_local(leaf), _FOR_ONE_SAVE, False):
+        _local(leaf).set_()
+
+
+def _done(value: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(value)
+    return future
+
+
+class Writer(Stager, filesystem.FileSystemWriter):
+    """Writes several files for each rank, side by side, and is its own `Stager`.
+
+    A checkpoint that is already in `path` stays whole until the new one is. As with PyTorch's
+    writer, the files are flushed to storage, unless `durable` is false.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, durable: bool = True) -> None:
+        filesystem.FileSystemWriter.__init__(self, path, sync_files=durable)
+        self.fs = _Committing()
+
+    def _copies_make(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        copies = super()._copies_make(tensors)
+        for tensor in copies:
+            vars(tensor)[_FOR_ONE_SAVE] = True
+        return copies
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("use_collectives", True):
+            raise ValueError("without collectives, ranks cannot replace a checkpoint in one step")
+        super().set_up_storage_writer(is_coordinator, *args, **kwargs)
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        folder_make(Path(self.path), self.sync_files)
+        return plan
+
+    def _data_files(self) -> dict[Path, str | None]:
+        """Each with the token of the save that wrote it, or None for one of PyTorch's."""
+        matches = ((path, _DATA_FILE.fullmatch(path.name)) for path in Path(self.path).iterdir())
+        return {path: match["token"] for path, match in matches if match}
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        # The metadata is a pickle, so it is searched for the names of its files and not loaded.
+        metadata = b""
+        with contextlib.suppress(FileNotFoundError):
+            metadata = Path(self.path, _METADATA).read_bytes()
+        files = self._data_files()
+        failed = {
+            token for token in set(files.values()) if token and token.encode() not in metadata
+        }
+        files_remove(path for path, token in files.items() if token in failed)
+        token = secrets.token_hex(8)
+        return [
+            dataclasses.replace(plan, storage_data=f"__{rank}_{token}_")
+            for rank, plan in enumerate(plans)
+        ]
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        files: dict[Path, list[Part]] = {}
+        results = []
+        for number, items in enumerate(files_divide(plan.items, list(map(_item_size, plan.items)))):
+            name, offset = f"{plan.storage_data}{number}.distcp", 0
+            for item in items:
+                parts = _item_parts(offset, planner.resolve_data(item))
+                size = sum(part.tensor.nbytes for part in parts)
+                files.setdefault(Path(self.path, name), []).extend(parts)
+                place = filesystem._StorageInfo(name, offset, size)
+                results.append(WriteResult(item.index, size, place))
+                offset += size
+        streams_wait([part.tensor for parts in files.values() for part in parts])
+        try:
+            with contextlib.ExitStack() as stack:
+                fds = [stack.enter_context(open(path, "xb", 0)).fileno() for path in files]
+                files_write(list(zip(fds, files.values(), strict=True)), None)
+                for fd in fds:
+                    file_settle(fd, self.sync_files)
+            if self.sync_files:
+                folder_sync(Path(self.path))
+        except BaseException:
+            files_remove(files)
+            raise
+        finally:
+            _leaves_map(getattr(planner, "state_dict", {}), _copy_release)
+        return _done(results)
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        super().finish(metadata, results)
+        if self.sync_files:
+            folder_sync(Path(self.path))
+        kept = {result.storage_data.relative_path for rank in results for result in rank}
+        files_remove(path for path in self._data_files() if path.name not in kept)
+
+
+class Reader(filesystem.FileSystemReader):
+    """Reads only each rank's share, straight into its tensors. `direct` is as for `load_file`."""
+
+    def __init__(self, path: str | os.PathLike[str], *, direct: bool | None = None) -> None:
+        super().__init__(path)
+        self._direct = direct
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        super().set_up_storage_reader(metadata, is_coordinator, *args, **kwargs)
+        self._items = metadata.state_dict_metadata
+
+    def _locate(self, item: ReadItem, file: OpenFile) -> Stored | None:
+        """None for all but a contiguous tensor in the archive that this PyTorch would write."""
+        index, place = item.storage_index, self.storage_data[item.storage_index]
+        whole = self._items[index.fqn]
+        if not isinstance(whole, TensorStorageMetadata) or place.transform_descriptors:
+            return None
+        shapes = [torch.Size(c.sizes) for c in whole.chunks if c.offsets == index.offset]
+        if len(shapes) != 1 or not shapes[0].numel():
+            return None
+        head, _ = _archive_ends(shapes[0], whole.properties.dtype)
+        if os.pread(file.fd, len(head), place.offset) != head:
+            return None
+        view = torch.empty(shapes[0], dtype=whole.properties.dtype, device="meta")
+        for dim, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
+            view = view.narrow(dim, start, length)
+        return Stored(file, place.offset + len(head), view)
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        by_file: dict[str, list[ReadItem]] = {}
+        for item in plan.items:
+            by_file.setdefault(self.storage_data[item.storage_index].relative_path, []).append(item)
+        size = sum(Path(self.path, name).stat().st_size for name in by_file)
+        flags, others = read_flags(self._direct, size), []
+        # Another planner may hand out one buffer again and again.
+        together = type(planner).resolve_tensor is DefaultLoadPlanner.resolve_tensor
+        for name, items in by_file.items():
+            file, found = OpenFile(Path(self.path, name)), []
+            for item in items:
+                if stored := self._locate(item, file):
+                    found.append((item, stored))
+                else:
+                    others.append(item)
+            for group in [found] if together else [[one] for one in found]:
+                _items_read(group, planner, flags)
+        return super().read_data(dataclasses.replace(plan, items=others), planner)
+
+
+def _items_read(found: list[tuple[ReadItem, Stored]], planner: LoadPlanner, flags: int) -> None:
+    pairs = [(planner.resolve_tensor(item).detach(), stored) for item, stored in found]
+    for (item, stored), (tensor, _) in zip(found, pairs, strict=True):
+        if tensor.shape != stored.view.shape:
+            raise ValueError(
+                f"{item.storage_index.fqn!r} has shape {list(stored.view.shape)} in the "
+                f"checkpoint, not {list(tensor.shape)}"
+            )
+    tensors_fill(pairs, flags)
+    for (item, _), (tensor, _) in zip(found, pairs, strict=True):
+        planner.commit_tensor(item, tensor)

@@ -1,0 +1,263 @@
+# SPDX-License-Identifier: MIT
+"""safe_open, load_into and folders. test_load_file.py has the format itself."""
+
+import json
+import os
+
+import fake
+import pinned
+import pytest
+import safetensors
+import torch
+from checkpoints import DEVICES, assert_same, every_dtype, raw, shrink, state, to
+from disk import counted
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import basic_indices
+from pinned.torch import load_file, load_into, safe_open
+from safetensors.torch import save_file, save_model
+from support import RUNTIME, MiB, isolated, open_descriptors
+
+INDEX = "model.safetensors.index.json"
+SHAPES = [(), (0, 4), (700,), (40, 300), (5, 1, 130), (6, 7, 90), (3, 4, 5, 70)]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "file.safetensors"
+
+
+def test_safe_open_answers_as_safetensors_does(path):
+    save_file(every_dtype(), path, {"format": "pt", "ü": "1"})
+    with safe_open(path, framework="pt") as ours, safetensors.safe_open(path, "pt") as theirs:
+        assert (ours.keys(), ours.metadata()) == (theirs.keys(), theirs.metadata())
+        assert sorted(ours.offset_keys()) == ours.keys()
+        assert_same(ours.get_tensors(), theirs.get_tensors())
+        for name in theirs.offset_keys():
+            mine, other = ours.get_slice(name), theirs.get_slice(name)
+            assert (mine.get_shape(), mine.get_dtype()) == (other.get_shape(), other.get_dtype())
+            assert_same({name: ours.get_tensor(name)}, {name: theirs.get_tensor(name)})
+        with pytest.raises(KeyError, match="does not hold tensor 'absent'"):
+            ours.get_tensor("absent")
+
+
+def test_a_slice_keeps_its_file_open_and_nothing_else_does(path):
+    save_file(state(1), path)
+    load_file(path)
+    before = open_descriptors()
+    with safe_open(path, "pt") as file:
+        part = file.get_slice("layer.1")
+    with pytest.raises(ValueError, match="closed"):
+        file.keys()
+    assert torch.equal(part[5:9], state(1)["layer.1"][5:9])
+    del part
+    assert open_descriptors() == before
+
+
+@pytest.fixture(scope="module")
+def shapes_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("slices") / "file"
+    tensors = {f"{s}": torch.randn(s) for s in SHAPES}
+    save_file(tensors | {f"{name} half": t.half() for name, t in tensors.items()}, path)
+    return path
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("small_buffers", [False, True])
+@settings(max_examples=300, deadline=None, database=None, derandomize=True)
+@given(data=st.data())
+def test_any_slice_is_what_safetensors_gives(shapes_file, device, small_buffers, data):
+    shape = data.draw(st.sampled_from(SHAPES))
+    name = f"{shape}" + data.draw(st.sampled_from(["", " half"]))
+    index = data.draw(basic_indices(shape, allow_newaxis=True))
+    index = tuple(  # PyTorch has no negative steps
+        slice(i.stop, i.start, -i.step) if isinstance(i, slice) and (i.step or 1) < 0 else i
+        for i in (index if isinstance(index, tuple) else [index])
+    )
+    expected = safetensors.safe_open(shapes_file, "pt").get_slice(name)[index]
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if small_buffers:
+            shrink(monkeypatch)
+        ours = safe_open(shapes_file, "pt", device).get_slice(name)[index]
+    assert ours.device.type == device
+    assert_same({name: ours}, {name: expected})
+
+
+def test_unusual_and_bad_indices(shapes_file):
+    ours, theirs = (
+        kind(shapes_file, "pt").get_slice("(6, 7, 90)")
+        for kind in (safe_open, safetensors.safe_open)
+    )
+    for index in ([0, 5, 2], (slice(1, 3), torch.tensor([6, 0])), True, slice(9, 99)):
+        assert torch.equal(ours[index], theirs[index])
+    for index, error in [(6, IndexError), ((0,) * 4, IndexError), (slice(0, 3, -1), ValueError)]:
+        for part in (ours, theirs):
+            with pytest.raises(error):
+                part[index]
+
+
+@pytest.mark.parametrize("index", [slice(128, 256), (slice(None), slice(512, 1024))])
+def test_a_rank_reads_its_share(path, index):
+    weight = torch.randn(1024, 4096).bfloat16()
+    save_file({"weight": weight}, path)
+    part = safe_open(path, "pt").get_slice("weight")
+    assert torch.equal(part[index], weight[index])
+    assert weight.nbytes / 8 <= counted("rchar", lambda: part[index]) < 1.05 * weight.nbytes / 8
+
+
+def sharded(folder, tensors, index=INDEX):
+    names = {name: f"part-{n % 3:05}-of-00003.safetensors" for n, name in enumerate(tensors)}
+    for file in set(names.values()):
+        save_file({n: t for n, t in tensors.items() if names[n] == file}, folder / file)
+    (folder / index).write_text(json.dumps({"weight_map": names}))
+    return names
+
+
+@pytest.mark.parametrize("index", [INDEX, "diffusion_pytorch_model.safetensors.index.json"])
+def test_a_folder_or_its_index(tmp_path, index):
+    sharded(tmp_path, state(1), index)
+    text = (tmp_path / index).read_text().replace(",", ",\r\n")
+    (tmp_path / index).write_text(text, "utf-8-sig")
+    assert_same(load_file(tmp_path), state(1))
+    assert_same(load_file(tmp_path / index), state(1))
+    assert torch.equal(safe_open(tmp_path).get_tensor("layer.4"), state(1)["layer.4"])
+    save_file(state(2), tmp_path / "model.safetensors")
+    assert_same(load_file(tmp_path), state(2))
+
+
+def test_a_folder_with_two_checkpoints_is_refused(tmp_path):
+    save_file(state(1), tmp_path / "a.safetensors")
+    assert_same(load_file(tmp_path), state(1))
+    save_file(state(2), tmp_path / "b.safetensors")
+    with pytest.raises(IsADirectoryError, match="name one of a.safetensors, b.safetensors"):
+        load_file(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "index, words",
+    [
+        ('{"weight_map": {"layer.0": "../outside"}}', "no file in its folder"),
+        ('{"weight_map": {"layer.0": "sub/../../outside"}}', "no file in its folder"),
+        ('{"weight_map": {"layer.0": "OUTSIDE"}}', "no file in its folder"),
+        ('{"weight_map": {"layer.0": ""}}', "no file in its folder"),
+        ('{"weight_map": {"layer.0": "a\\u0000"}}', "no file in its folder"),
+        ('{"weight_map": {"layer.0": 1}}', "weight_map"),
+        ('{"weight_map": {"absent": "inside"}}', "inside does not hold 'absent'"),
+        ('{"weight_map": {"layer.0": "fifo"}}', "not a regular file"),
+        ("[]", "weight_map"),
+        ("{", "not valid JSON"),
+        (None, "too large"),
+    ],
+)
+def test_a_bad_index_is_refused(tmp_path, index, words):
+    folder = tmp_path / "folder"
+    (folder / "sub").mkdir(parents=True)
+    os.mkfifo(folder / "fifo")
+    for file in (tmp_path / "outside", folder / "inside"):
+        save_file(state(1), file)
+    (folder / INDEX).write_text((index or "").replace("OUTSIDE", str(tmp_path / "outside")))
+    if index is None:
+        os.truncate(folder / INDEX, 1 << 36)
+    with pytest.raises(ValueError, match=words):
+        load_file(folder)
+
+
+def tied_model(seed):
+    torch.manual_seed(seed)
+    layers = [torch.nn.Linear(40, 40), torch.nn.BatchNorm1d(40), torch.nn.Linear(40, 40)]
+    layers[2].weight = layers[0].weight
+    return torch.nn.Sequential(*layers, torch.nn.Conv2d(8, 16, 3))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_load_into_a_module_of_another_dtype_and_layout(path, device, monkeypatch):
+    shrink(monkeypatch)
+    save_model(tied_model(1), path)  # which leaves one of the tied weights out
+    model = tied_model(2).to(device, torch.bfloat16, memory_format=torch.channels_last)
+    addresses = [parameter.data_ptr() for parameter in model.parameters()]
+    assert load_into(model, path) == ([], [])
+    assert_same(model.state_dict(), tied_model(1).bfloat16().state_dict())
+    assert addresses == [parameter.data_ptr() for parameter in model.parameters()]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_load_into_views_changes_nothing_around_them(tmp_path, device):
+    sharded(tmp_path, state(1, count=2))
+    whole = torch.zeros(3, 2000, device=device)
+    load_into({"layer.0": whole[0, 500:1500], "layer.1": whole[1, ::2]}, tmp_path)
+    expected = torch.zeros(3, 2000)
+    expected[0, 500:1500], expected[1, ::2] = state(1, count=2).values()
+    assert raw(whole) == raw(expected)
+
+
+def test_autograd_notices_a_load(path):
+    save_file({"weight": torch.ones(3)}, path)
+    weight = torch.zeros(3, requires_grad=True)
+    loss = (weight * weight).sum()
+    load_into({"weight": weight}, path)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    "changes, words",
+    [
+        ({"extra": torch.zeros(1)}, "missing keys: 'extra'"),
+        ({"layer.5": None}, "unexpected keys: 'layer.5'"),
+        ({"layer.5": torch.zeros(10, 100)}, r"'layer.5' has shape \[1000\], not \[10, 100\]"),
+        ({"layer.5": torch.zeros(1).expand(1000)}, "expanded"),
+        ({"layer.5": torch.empty(1000, device="meta")}, "meta device"),
+        ({"layer.5": 3}, "not a tensor"),
+    ],
+)
+def test_a_mismatch_is_reported_before_anything_changes(path, changes, words):
+    save_file(state(1), path)
+    target = {name: value for name, value in (state(2) | changes).items() if value is not None}
+    with pytest.raises(ValueError, match=words):
+        load_into(target, path)
+    assert torch.equal(target["layer.0"], state(2)["layer.0"])
+
+
+def test_without_strict_the_unmatched_keys_are_returned(path):
+    save_file(state(1, count=2), path)
+    target = {"layer.0": torch.zeros(1000), "extra": torch.zeros(1)}
+    result = load_into(target, path, strict=False)
+    assert (result.missing_keys, result.unexpected_keys) == (["extra"], ["layer.1"])
+    assert torch.equal(target["layer.0"], state(1)["layer.0"])
+
+
+def test_a_module_whose_state_is_a_copy_is_refused(path):
+    model = torch.nn.Linear(2, 2)
+    save_file(model.state_dict(), path)
+    model.register_state_dict_post_hook(lambda _, d, *__: d.update(bias=d["bias"].clone()))
+    with pytest.raises(ValueError, match="'bias' in the module's state cannot be filled"):
+        load_into(model, path)
+
+
+def test_progress(path, capsys):
+    save_file(state(1), path)
+    load_file(path)
+    assert capsys.readouterr() == ("", "")
+    load_file(path, progress=True)
+    load_into(state(2), path, progress=True)
+    assert capsys.readouterr().err.count("24.0k/24.0k") >= 2
+
+
+@isolated(**RUNTIME)
+def test_on_a_fake_gpu(tmp_path):
+    path, tensors = tmp_path / "file", state(1, count=80, size=MiB // 2)
+    save_file(tensors, path)
+    loaded = load_file(path, 0)
+    assert all(tensor.is_cuda for tensor in loaded.values())
+    assert_same(loaded, tensors)
+    assert torch.cuda.max_memory_allocated() == 160 * MiB
+    assert pinned.stats().peak_reserved_bytes <= 256 * MiB
+    assert all(tensor.is_pinned() for tensor in load_file(path, pin_memory=True).values())
+
+    # Earlier work on the stream must not land on top of what is loaded.
+    target, zeros = to({"layer.0": torch.ones(MiB // 2)}, 0), torch.zeros(MiB // 2).pin_memory()
+    with fake.held_torch_stream():
+        target["layer.0"].copy_(zeros, non_blocking=True)
+        load_into(target, path, strict=False)
+    torch.cuda.synchronize()
+    assert raw(target["layer.0"]) == raw(tensors["layer.0"])

@@ -1,0 +1,324 @@
+# SPDX-License-Identifier: MIT
+import contextlib
+import errno
+import itertools
+import json
+import os
+import resource
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import fake
+import pinned
+import pytest
+import safetensors.torch
+import torch
+from checkpoints import DEVICES, assert_same, every_dtype, every_layout, shrink, state, to
+from pinned.torch import load_file, save_async, save_file
+from pinned.torch._checkpoint import saving
+from support import RUNTIME, MiB, isolated, open_descriptors, python
+
+INDEX = "model.safetensors.index.json"
+CALLS = ("open", "close", "ftruncate", "fsync", "replace", "unlink")
+
+
+@pytest.fixture(autouse=True)
+def _small(monkeypatch):
+    shrink(monkeypatch)
+
+
+def stock_load(folder):
+    if (folder / "model.safetensors").exists():
+        return safetensors.torch.load_file(folder / "model.safetensors")
+    files = set(json.loads((folder / INDEX).read_text())["weight_map"].values())
+    return dict(item for f in files for item in safetensors.torch.load_file(folder / f).items())
+
+
+def as_file(tensors, folder, **options):
+    save_file(tensors, folder / "model.safetensors", **options)
+
+
+def as_shards(tensors, folder, **options):
+    save_async(tensors, folder, **options).result()
+
+
+def assert_tidy(folder):
+    expected = {"model.safetensors"}
+    if (folder / INDEX).exists():
+        expected = {INDEX, *json.loads((folder / INDEX).read_text())["weight_map"].values()}
+    assert set(os.listdir(folder)) == expected
+
+
+both_ways = pytest.mark.parametrize("save", [as_file, as_shards])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("metadata", [None, {"größe": 'a "b"\n'}])
+def test_the_file_is_the_one_that_safetensors_writes(tmp_path, device, metadata):
+    tensors = every_dtype()
+    save_file(to(tensors, device), tmp_path / "file", metadata)
+    assert (tmp_path / "file").read_bytes() == safetensors.torch.save(tensors, metadata)
+
+
+@both_ways
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_dtype_and_layout(tmp_path, save, device):
+    tensors = every_layout(device) | to(every_dtype(), device) | {"on the CPU": torch.randn(9)}
+    save(tensors, tmp_path)
+    assert_same(stock_load(tmp_path), tensors)
+    assert_tidy(tmp_path)
+
+
+def test_no_tensors(tmp_path):
+    as_file({}, tmp_path)
+    assert stock_load(tmp_path) == {}
+    with pytest.raises(ValueError, match="no tensors"):
+        save_async({}, tmp_path)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "tensors, metadata, words",
+    [
+        ([torch.ones(1)], None, "expected a dict"),
+        ({"a": 1}, None, "not a tensor"),
+        ({1: torch.ones(1)}, None, "cannot be the name"),
+        ({"__metadata__": torch.ones(1)}, None, "cannot be the name"),
+        ({"a": torch.eye(2).to_sparse()}, None, "sparse"),
+        ({"a": torch.ones(1, device="meta")}, None, "meta device"),
+        ({"a": torch.ones(1, dtype=torch.complex128)}, None, "cannot hold"),
+        ({"a": torch.ones(1)}, {"step": 3}, "strings to strings"),
+    ],
+)
+def test_bad_input_changes_nothing(tmp_path, save, tensors, metadata, words):
+    with pytest.raises((ValueError, TypeError), match=words):
+        save(tensors, tmp_path, metadata=metadata)
+    assert not os.listdir(tmp_path)
+
+
+def test_what_save_file_replaces(tmp_path):
+    os.mkfifo(tmp_path / "fifo")
+    with pytest.raises(ValueError, match="not a regular file"):
+        save_file(state(1), tmp_path / "fifo")
+    with pytest.raises(IsADirectoryError):
+        save_file(state(1), tmp_path)
+    private = tmp_path / ("é" * 127)
+    private.touch(0o600)
+    save_file(state(1), private)
+    assert private.stat().st_mode & 0o777 == 0o600
+    mapped = safetensors.torch.load_file(private)
+    save_file(mapped, private)
+    assert_same(mapped, state(1))
+    assert_same(load_file(private), state(1))
+
+
+@contextlib.contextmanager
+def writes_held():
+    go, write = threading.Event(), saving.files_write
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(saving, "files_write", lambda *a: go.wait() and write(*a))
+        try:
+            yield
+        finally:
+            go.set()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tensors_may_change_once_save_async_returns(tmp_path, device, monkeypatch):
+    tensors = to(state(1), device)
+    monkeypatch.chdir(tmp_path)
+    with writes_held():
+        future = save_async(tensors, "new/folder")
+        monkeypatch.chdir("/")
+        for tensor in tensors.values():
+            tensor.zero_()
+        assert not future.done() and not future.cancel()
+    future.result()
+    assert_same(stock_load(tmp_path / "new/folder"), state(1))
+    assert len(list(tmp_path.glob("new/folder/model-*-of-00003.safetensors"))) == 3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_state_larger_than_the_cap(tmp_path, device):
+    tensors = every_layout(device) | to(state(1, count=3, size=MiB - 1), device)
+    as_shards(tensors, tmp_path, staging_max=2 * MiB)
+    assert_same(stock_load(tmp_path), tensors)
+    with pytest.raises(ValueError, match="at least"):
+        save_async(tensors, tmp_path, staging_max=4096)
+
+
+def test_saves_land_in_order(tmp_path):
+    futures = [save_async(state(seed), tmp_path) for seed in range(5)]
+    assert [future.result() for future in futures] == [None] * 5
+    assert_same(stock_load(tmp_path), state(4))
+    assert_tidy(tmp_path)
+
+
+def test_saves_to_one_file_take_turns(tmp_path):
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda n: as_file(state(1, size=1000 * n), tmp_path), range(1, 21)))
+    saved = stock_load(tmp_path)
+    assert_same(saved, state(1, size=len(saved["layer.0"])))
+    assert_tidy(tmp_path)
+
+
+def test_other_files_in_the_folder_are_left_alone(tmp_path):
+    (tmp_path / INDEX).write_text('{"weight_map": {"a": "optimizer.safetensors"}}')
+    for name in ("config.json", "optimizer.safetensors", "model-00001-of-00002.safetensors"):
+        (tmp_path / name).touch()
+    as_shards(state(1, count=1), tmp_path)
+    assert {"config.json", "optimizer.safetensors", INDEX} < set(os.listdir(tmp_path))
+    assert len(os.listdir(tmp_path)) == 4
+
+
+@both_ways
+@pytest.mark.parametrize("size", [1000, MiB])
+def test_no_room_leaves_the_previous_checkpoint(tmp_path, save, size):
+    save(state(1), tmp_path)
+    options = {"staging_max": 2 * MiB} if save is as_shards else {}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            save(state(2, count=3, size=size), tmp_path, **options)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert_same(stock_load(tmp_path), state(1))
+    assert_tidy(tmp_path)
+
+
+def test_an_error_reaches_the_future(tmp_path):
+    (tmp_path / "file").touch()
+    assert isinstance(save_async(state(1), tmp_path / "file").exception(), FileExistsError)
+
+
+def fault_plant(monkeypatch, number, fault):
+    """Makes the file call with that number meet the fault. Returns the calls made."""
+    calls = []
+
+    def faulty(name, call):
+        def run(*arguments, **options):
+            calls.append(name)
+            if len(calls) == number:
+                fault(name, call, arguments)
+            return call(*arguments, **options)
+
+        return run
+
+    for name in CALLS:
+        monkeypatch.setattr(os, name, faulty(name, getattr(os, name)))
+    return calls
+
+
+def killed_at(number, save, folder):
+    if not (child := os.fork()):
+        try:
+            fault_plant(pytest.MonkeyPatch(), number, lambda *_: signal.raise_signal(9))
+            save(state(2), folder, durable=True)
+        finally:
+            os._exit(0)
+    return os.waitpid(child, 0)[1] != 0
+
+
+def failed_at(number, save, folder):
+    def fail(name, call, arguments):
+        if name == "close":  # which frees the descriptor even when it fails
+            call(*arguments)
+        raise OSError(errno.EIO, "planted")
+
+    before = open_descriptors()
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        calls = fault_plant(monkeypatch, number, fail)
+        try:
+            save(state(2), folder, durable=True)
+        except OSError as error:
+            assert error.errno == errno.EIO
+        else:
+            assert_same(stock_load(folder), state(2))
+    assert open_descriptors() <= before
+    return len(calls) >= number
+
+
+@pytest.mark.parametrize("interrupted", [killed_at, failed_at])
+@pytest.mark.parametrize(
+    "first, second", [(as_file, as_file), (as_shards, as_shards), (as_file, as_shards)]
+)
+def test_a_fault_at_any_step_leaves_a_whole_checkpoint(tmp_path, interrupted, first, second):
+    seen = []
+    for number in itertools.count(1):
+        (folder := tmp_path / str(number)).mkdir()
+        first(state(1), folder)
+        if not interrupted(number, second, folder):
+            break
+        seen.append(1 if torch.equal(load_file(folder)["layer.0"], state(1)["layer.0"]) else 2)
+        assert_same(stock_load(folder), state(seen[-1]))
+        second(state(3), folder)
+        assert_same(stock_load(folder), state(3))
+        assert_tidy(folder)
+    assert set(seen) == {1, 2}
+
+
+@both_ways
+def test_durable_flushes_each_thing_before_what_depends_on_it(tmp_path, save, monkeypatch):
+    steps, replace = [], os.replace
+    monkeypatch.setattr(os, "fsync", lambda fd: steps.append(os.fstat(fd).st_ino))
+    monkeypatch.setattr(os, "replace", lambda *a: steps.append("rename") or replace(*a))
+    save(state(1), tmp_path)
+    assert steps == ["rename"]
+    steps.clear()
+    save(state(2), tmp_path, durable=True)
+    assert steps[-2:] == ["rename", tmp_path.stat().st_ino]
+    assert {path.stat().st_ino for path in tmp_path.iterdir()} <= set(steps[:-2])
+    assert save is as_file or tmp_path.stat().st_ino in steps[:-2]
+
+
+def test_exit_waits_for_a_save(tmp_path):
+    code = """
+import sys, threading, torch, pinned.torch
+from pinned.torch._checkpoint import saving
+write = saving.files_write
+saving.files_write = lambda *a: threading.main_thread().join() or write(*a)
+pinned.torch.save_async({"a": torch.arange(5)}, sys.argv[1])
+"""
+    python("-c", code, tmp_path)
+    assert stock_load(tmp_path)["a"].tolist() == [0, 1, 2, 3, 4]
+
+
+@both_ways
+def test_progress(tmp_path, save, capsys):
+    save(state(1), tmp_path, progress=True)
+    assert "Saving: 100%" in capsys.readouterr().err
+
+
+@isolated(**RUNTIME)
+def test_on_a_fake_gpu(tmp_path):
+    expected = state(1, count=9, size=2 * MiB + 1)
+    tensors, size = to(expected, 0), 72 * MiB
+
+    as_shards(tensors, tmp_path, staging_max=9 * MiB)
+    assert pinned.stats().peak_reserved_bytes <= 9 * MiB
+    assert_same(stock_load(tmp_path), expected)
+
+    pinned.trim()
+    as_shards(tensors, tmp_path)
+    first = pinned.stats()
+    assert size <= first.peak_reserved_bytes <= 1.05 * size
+    failure = save_async(tensors, tmp_path / INDEX).exception()
+    assert failure and pinned.stats().allocated_bytes == 0
+    as_shards(tensors, tmp_path)
+    assert pinned.stats().peak_reserved_bytes == first.peak_reserved_bytes
+    assert pinned.stats().fault_ns == first.fault_ns
+
+    pinned.trim()
+    pinned.configure(host_max="32M")
+    as_shards(tensors, tmp_path)
+    assert_same(stock_load(tmp_path), expected)
+
+    for seed, save in enumerate([as_shards, as_file]):
+        new = state(seed, count=1, size=2 * MiB + 1)
+        source = new["layer.0"].pin_memory()
+        with fake.held_torch_stream():
+            tensors["layer.0"].copy_(source, non_blocking=True)
+            save({"layer.0": tensors["layer.0"]}, tmp_path)
+        assert_same(stock_load(tmp_path), new)
