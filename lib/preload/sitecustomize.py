@@ -20,7 +20,7 @@ def _torch_switch() -> None:
     try:
         from pinned.torch import install
 
-        install(loader=True)
+        install(loader=True, checkpoints=True)
     except Exception as error:
         advice = "; install the pinned package for it" if isinstance(error, ImportError) else ""
         if sys.stderr:
@@ -44,7 +44,7 @@ class _WatchedLoader:
 
 
 class _ImportWatcher:
-    """Waits for `import torch` to end, or for an `import pinned.torch` that has caused it."""
+    """Waits for `import torch` to end, or for an import that caused it and that we need too."""
 
     def __init__(self) -> None:
         self._running = 0
@@ -53,7 +53,7 @@ class _ImportWatcher:
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if self._done or name not in ("torch", "pinned.torch"):
+        if self._done or name not in ("torch", "pinned.torch", "safetensors.torch"):
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None

@@ -13,7 +13,7 @@ STAND_INS = {
     "pinned/__init__.py": "",
     "pinned/torch.py": "import torch\ndef install(**options): print(torch.ready, options)",
 }
-SWITCHED = "True {'loader': True}\n"
+SWITCHED = "True {'loader': True, 'checkpoints': True}\n"
 
 
 @pytest.fixture
@@ -91,3 +91,9 @@ def test_with_pytorch():
     """
     result = job(code, os.environ["PYTHONPATH"])
     assert (result.stdout, result.stderr) == ("True [[0, 1, 2, 3], [4, 5, 6, 7]]\n", "")
+
+
+def test_with_safetensors_imported_first():
+    code = "from safetensors.torch import safe_open, save_file as f; print(safe_open, f.__module__)"
+    result = job(code, os.environ["PYTHONPATH"])
+    assert (result.stdout.count("pinned.torch."), result.stderr) == (2, "")

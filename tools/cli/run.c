@@ -19,8 +19,8 @@
 static const char help[] =
 	"Usage: pinned run [--torch] [--report] [--] COMMAND [ARGUMENT]...\n"
 	"Run a CUDA program, and all that it starts, with faster pinned memory.\n\n"
-	"  --torch   also call pinned.torch.install(loader=True) in every Python\n"
-	"            that imports PyTorch\n"
+	"  --torch   also call pinned.torch.install(loader=True, checkpoints=True)\n"
+	"            in every Python that imports PyTorch\n"
 	"  --report  have each process that used CUDA say at exit what was served,\n"
 	"            what was left to the driver, and why\n\n"
 	"The exit status is the command's; 127 if it is not found, 126 if it cannot be run.\n";
