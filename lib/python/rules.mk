@@ -77,6 +77,12 @@ bench-python: python-env python-site
 bench-dataloader: python-env python-site
 	$(PY_ENV) $(GPU_PYTHON) tools/bench/python/loaders.py $(BENCH_DATALOADER_ARGS)
 
+.PHONY: bench-checkpoints
+bench: bench-checkpoints
+bench-checkpoints: python-env python-site
+	@PYTHON=$(PYTHON) tools/dev/install-pips.sh $(VENV) fastsafetensors==0.5.0 instanttensor==0.2.2
+	$(PY_ENV) $(GPU_PYTHON) tools/bench/python/checkpoint_bench.py $(BUILD)
+
 .PHONY: bench-regions
 bench: bench-regions
 bench-regions: python-env python-site
