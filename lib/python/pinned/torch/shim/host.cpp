@@ -19,6 +19,9 @@ namespace pinned_shim
 namespace
 {
 
+/* This is c10::MempoolId_t, which PyTorch 2.8 declares only among its CUDA headers. */
+using PoolId = std::pair<unsigned long long, unsigned long long>;
+
 enum Counter {
 	TENSORS,
 	BYTES,
@@ -333,7 +336,7 @@ class HostAllocator final : public at::HostAllocator
 	static inline thread_local int mem_pools_in_use;
 
 	std::mutex mutex; /* guards the rest */
-	std::vector<std::pair<c10::MempoolId_t, std::function<bool(c10::Stream)>>> captures;
+	std::vector<std::pair<PoolId, std::function<bool(c10::Stream)>>> captures;
 	Stat reserved;
 	uint64_t reset_ns = 0;
 };
