@@ -328,6 +328,7 @@ def test_graph_that_only_frees_keeps_its_pool():
     other = on_gpu(16 * MiB, 9)
     graph.replay()
     assert holds(result, 3) and holds(other, 9)
+    del graph  # PyTorch 2.8 aborts if a MemPool goes before its graphs
 
 
 @installed(device=True)
