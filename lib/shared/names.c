@@ -113,22 +113,25 @@ static int home_create(const struct home *home, const char *name, const struct w
 	return err;
 }
 
-/* Creators take turns only so that each does not see the others' attempts as a lack of room. */
+/*
+ * Creators take turns, so that none sees another's attempt as a lack of room, or makes the same
+ * name in the other home. So all lock the first home, whichever one they make regions in.
+ */
 static int homes_create(const struct homes *homes, const char *name, const struct wish *wish,
 			struct store *store, bool *created)
 {
-	const struct home *home = homes->for_new;
+	const struct home *first = homes->at;
 	int err = -EEXIST;
 
-	file_lock(home->fd, home->ops->patience_ms);
+	file_lock(first->fd, first->ops->patience_ms);
 	while (err == -EEXIST) {
 		err = homes_find(homes, name, store);
 		if (err == -ENOENT) {
-			err = home_create(home, name, wish, store);
+			err = home_create(homes->for_new, name, wish, store);
 			*created = !err;
 		}
 	}
-	file_unlock(home->fd);
+	file_unlock(first->fd);
 	return err;
 }
 

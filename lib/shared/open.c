@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: MIT
 /* Regions that have a name, records, or both. */
+#include <sys/stat.h>
 #include <sys/vfs.h>
+#include <unistd.h>
 
 #include "base/size.h"
 #include "pool/outside.h"
@@ -47,7 +49,27 @@ static int wish_make(struct wish *wish, struct pinned_shared *shared, size_t siz
 	return err;
 }
 
-/* The rest of a region that its creator did not finish must still fit, or a touch is SIGBUS. */
+/*
+ * Anyone who shares a group with the caller could take the name first, and then read what the
+ * caller means to keep private. Root could read it anyway, and makes regions for others at boot.
+ */
+static int privacy_check(const struct store *store, const char *name, const struct wish *wish)
+{
+	struct stat st;
+
+	if (!wish->size || wish->mode != 0600)
+		return 0;
+	if (fstat(store->fd, &st))
+		return error_errno("fstat");
+	if (st.st_uid == geteuid() || st.st_uid == 0)
+		return 0;
+	return error_set(
+		EACCES,
+		"region \"%s\" belongs to another user (uid %u), who opened it to your group; to share it, give mode 0660 or no size",
+		name, st.st_uid);
+}
+
+/* Pages that a tmpfs region has not got yet must still fit, or touching them raises SIGBUS. */
 static int unfilled_check(const struct pinned_shared *shared, const struct wish *wish)
 {
 	struct headroom room;
@@ -56,7 +78,7 @@ static int unfilled_check(const struct pinned_shared *shared, const struct wish 
 
 	if (!pieces_absent(&shared->store, shared->size))
 		return 0;
-	/* The room first, since other processes may be filling the region. */
+	/* Others may be filling the region. Reading the room first counts no page twice. */
 	budget_read(&(struct budget){ &wish->host->cgroups, &wish->placement.topology }, &room);
 	if (fstatfs(shared->store.fd, &fs))
 		return error_errno("fstatfs");
@@ -76,6 +98,8 @@ static int named_open(struct pinned_shared *shared, const char *name, const stru
 	struct layout layout;
 	int err = name_open(name, wish, &shared->store, &shared->created);
 
+	if (!err && !shared->created)
+		err = privacy_check(&shared->store, name, wish);
 	err = err ?: header_map(&shared->store, name, &layout, &shared->header);
 	if (err)
 		return err;

@@ -66,7 +66,7 @@ class SharedRegion:
         Given a `size`, it is made if need be. `record` promises that no copy to or from a GPU
         crosses a multiple of that many bytes. With `background` the call returns before the region
         is pinned. `interleave` spreads a new region over the NUMA nodes, and a `mode` of 0o660
-        admits its creator's group.
+        admits its creator's group. Another member gives that mode too, or no size.
         """
         _lib.text(name, "a region's name")
         region = cls.__new__(cls)

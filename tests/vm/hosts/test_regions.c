@@ -93,6 +93,47 @@ static void racing_creators_share_one_region_that_outlives_them(void **state)
 	}
 }
 
+struct race {
+	atomic_int arrived, creators;
+};
+
+/* One would make the region in the module, and the other in /dev/shm. */
+static void child_races_for_its_home(void *arg)
+{
+	struct pinned_shared_info info = { .size = sizeof(info) };
+	struct pinned_pool *pools[] = { host_pool("cuda:off"), host_pool("cuda:off,huge:off") };
+	struct pinned_shared *shared;
+	struct race *race = arg;
+	int index = race->arrived++;
+
+	while (race->arrived < 2)
+		;
+	assert_ok(region_try(pools[index], "kv", MIB, 0, 0, &shared));
+	assert_ok(pinned_shared_query(shared, &info));
+	race->creators += info.created;
+}
+
+static void racing_creators_that_prefer_different_homes_share_one_region(void **state)
+{
+	struct race *race = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANON, -1, 0);
+
+	home_provide("kmod");
+	for (int round = 0; round < 5; round++) {
+		struct pinned_pool *pool;
+		pid_t other;
+
+		*race = (struct race){ 0 };
+		other = child_start(child_races_for_its_home, race);
+		child_join(child_start(child_races_for_its_home, race));
+		child_join(other);
+		pool = host_pool("cuda:off");
+		while (!pinned_shared_unlink(pool, "kv"))
+			;
+		assert_ok(pinned_pool_destroy(pool));
+		assert_cmp(race->creators, ==, 1);
+	}
+}
+
 static void placement_check(const char *name, const char *backend)
 {
 	struct pinned_pool *pool = pool_with("node:1,backend:%s", backend);
@@ -157,6 +198,41 @@ static void another_user_s_region_is_an_error_unless_its_group_is_ours(void **st
 	}
 }
 
+/* Everyone who can use the module is in this group. */
+static void child_takes_the_name_first(void *unused)
+{
+	assert_that(!setgid(GROUP_PINNED) && !setuid(USER + 1));
+	assert_ok(region_try(host_pool("cuda:off"), "kv", MIB, 0, 0660, NULL));
+}
+
+static void child_wants_its_own(void *unused)
+{
+	struct pinned_pool *pool;
+
+	assert_ok(user_become(USER, true));
+	pool = host_pool("cuda:off");
+	assert_error(region_try(pool, "kv", MIB, 0, 0, NULL), EACCES, "0660");
+	assert_ok(region_try(pool, "kv", MIB, 0, 0660, NULL));
+	assert_ok(region_try(pool, "kv", 0, 0, 0, NULL));
+	assert_ok(region_try(pool, "boot", MIB, 0, 0, NULL));
+}
+
+static void asking_for_a_private_region_does_not_give_another_user_s(void **state)
+{
+	assert_that(!setgid(GROUP_PINNED));
+	for (size_t i = 0; i < ARRAY_SIZE(homes); i++) {
+		struct pinned_pool *pool;
+
+		home_provide(homes[i]);
+		pool = host_pool("cuda:off");
+		assert_ok(region_try(pool, "boot", MIB, 0, 0660, NULL));
+		child_join(child_start(child_takes_the_name_first, NULL));
+		child_join(child_start(child_wants_its_own, NULL));
+		assert_ok(pinned_shared_unlink(pool, "kv") ?: pinned_shared_unlink(pool, "boot"));
+		assert_ok(pinned_pool_destroy(pool));
+	}
+}
+
 static void child_without_the_module(void *unused)
 {
 	assert_ok(user_become(USER, false));
@@ -205,10 +281,12 @@ int main(void)
 {
 	static const struct CMUnitTest tests[] = {
 		host_test(racing_creators_share_one_region_that_outlives_them),
+		host_test(racing_creators_that_prefer_different_homes_share_one_region),
 		host_test(a_region_lies_on_one_node_or_is_interleaved),
 		host_test(another_user_s_region_is_an_error_unless_its_group_is_ours),
 		host_test(the_module_comes_first_but_hides_nothing),
 		host_test(a_folder_that_fills_up_gives_errors_and_no_signal),
+		host_test(asking_for_a_private_region_does_not_give_another_user_s),
 	};
 
 	GROUP_RUN("regions", tests);
