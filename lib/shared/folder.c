@@ -83,7 +83,7 @@ static int file_check(const struct home *home, const char *name, const struct st
 		return error_set(
 			EBADMSG, "%s/" PREFIX "%s is %s, not a region; remove it", home->path, name,
 			S_ISREG(st->st_mode) || S_ISLNK(st->st_mode) ? "a link" : "a special file");
-	/* In a user namespace, a stranger's file can look like nobody's own. */
+	/* A user namespace shows unmapped owners as "nobody", who may be the caller. */
 	if ((st->st_uid == geteuid() && !(st->st_mode & S_IWOTH)) ||
 	    ((st->st_mode & 0067) == 0060 && of_our_group))
 		return 0;

@@ -70,7 +70,10 @@ static int layout_check(const struct layout *layout, const struct store *store, 
 			 ours ? "is a damaged region" : "is not a region", name);
 }
 
-/* Reading a hole of some other file through the mapping could raise SIGBUS. A lease has none. */
+/*
+ * The file may not be a region, and reading a hole through the mapping could raise SIGBUS, so
+ * pread() is used. A lease does not support that, but has no holes.
+ */
 int header_map(const struct store *store, const char *name, struct layout *layout,
 	       struct header **header)
 {
@@ -135,7 +138,10 @@ static int label_check(const char *label)
 		(unsigned char)*flaw, flaw - label);
 }
 
-/* A mutex could be inherited locked. In a forked child, the parent's id means unlocked. */
+/*
+ * Keeps this process's threads apart, by holding its id while one of them writes. Unlike a
+ * mutex it cannot be inherited locked, since a forked child has another id.
+ */
 static _Atomic pid_t label_writer;
 
 int label_write(struct header *header, int fd, const char *label)

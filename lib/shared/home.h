@@ -40,16 +40,14 @@ typedef void (*home_entry_fn)(const struct home_entry *entry, void *arg);
 
 /* Names are valid, and a store has no file on entry. After a failure it may have one. */
 struct home_ops {
-	/* -ENOENT if there is no such name, and -EACCES if the region is not the caller's to use.
-	 */
+	/* -ENOENT if there is no such name, and -EACCES if the caller may not use it. */
 	int (*find)(const struct home *home, const char *name, struct store *store);
-	/* Makes a zeroed file of header_file_size() that has no name yet, if there is room for it.
-	 */
+	/* Makes a zeroed file of header_file_size() with no name yet, if there is room. */
 	int (*make)(const struct home *home, const struct wish *wish, struct store *store);
-	/* Names a finished file at one stroke, or gives -EEXIST. */
+	/* Names a finished file atomically, or gives -EEXIST. */
 	int (*link)(const struct home *home, const char *name, mode_t mode, struct store *store);
 	int (*unlink)(const struct home *home, const char *name);
-	/* The longest that making a region may take. */
+	/* How long a creator waits for another one to finish. */
 	unsigned int patience_ms;
 };
 

@@ -17,7 +17,7 @@ static bool lock_retry(uint64_t start_ns, unsigned int patience_ms)
 	return true;
 }
 
-/* Unlike the newer kind, these locks also work between processes that share one open file. */
+/* Not F_OFD_SETLK: all who open a named lease share one open file, and so would share its locks. */
 static int range_set(int fd, uint64_t offset, size_t size, short type)
 {
 	struct flock range = { .l_type = type, .l_start = (off_t)offset, .l_len = (off_t)size };

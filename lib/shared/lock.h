@@ -8,7 +8,10 @@
 
 #include "base/util.h"
 
-/* A range of a file. Threads of one process do not exclude each other. */
+/*
+ * A range of a file. The lock is the whole process's: its threads do not exclude
+ * each other, and closing any of its descriptors of that file drops the lock.
+ */
 bool range_lock(int fd, uint64_t offset, size_t size, unsigned int patience_ms);
 void range_unlock(int fd, uint64_t offset, size_t size);
 

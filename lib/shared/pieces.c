@@ -82,7 +82,7 @@ static size_t piece_size_choose(size_t record)
 	return MAX(PIECE_SIZE / unit, 1) * unit;
 }
 
-/* Only tmpfs has neither its pages nor a promise of them from the start. */
+/* Only tmpfs can lack pages: a lease has them all, and hugetlbfs has reserved them. */
 size_t pieces_absent(const struct store *store, size_t size)
 {
 	struct stat st;
@@ -129,7 +129,9 @@ static int piece_fault(struct pieces *pieces, struct region *piece, bool urgent,
 
 	pages.span.addr = start;
 	pages.span.size = fault.size;
-	/* Two processes that collapse the same page spoil it for each other. That costs only speed.
+	/*
+	 * Two processes that make the same huge page at once can both fail to. Small pages are
+	 * only slower, so the work goes on if the lock cannot be had.
 	 */
 	locked = pieces_absent(piece->store, plan->whole->span.size) &&
 		 range_lock(fd, fault.offset, fault.size, FAULT_PATIENCE_MS);
@@ -274,7 +276,7 @@ int pieces_end(struct pieces *pieces)
 	return err;
 }
 
-/* The latest request goes first. One for everything must not push the others back. */
+/* Puts a range first in line. A wait for the whole region leaves the order as it is. */
 static void pieces_want(struct pieces *pieces, size_t first, size_t end)
 {
 	if (end - first == pieces->count)
