@@ -335,7 +335,7 @@ class Gpu
 			    allocating ? *allocating : nullptr);
 	}
 
-	/* It needs the lock. The pool does not keep small blocks apart, so all is large. */
+	/* It needs the lock. The pool has no figure for small blocks, so all is large. */
 	void totals_update()
 	{
 		for (size_t type = 0; type < CLASSES; type++) {
