@@ -157,6 +157,8 @@ typedef struct {
 		cuuint64_t *, CUgraph *, const CUgraphNode **, size_t *)) \
 	X(stream_wait_value, cuStreamWaitValue32_v2, (CUstream, CUdeviceptr, cuuint32_t, \
 		unsigned int)) \
+	X(stream_write_value, cuStreamWriteValue32_v2, (CUstream, CUdeviceptr, cuuint32_t, \
+		unsigned int)) \
 	X(launch_host_func, cuLaunchHostFunc, (CUstream, CUhostFn, void *)) \
 	X(event_create, cuEventCreate, (CUevent *, unsigned int)) \
 	X(event_destroy, cuEventDestroy_v2, (CUevent)) \

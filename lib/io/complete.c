@@ -44,7 +44,7 @@ void io_batch_try_close_locked(struct pinned_io *io)
 		fail_locked(io, err, pinned_last_error());
 	io->closed = true;
 	if (io->order.active)
-		*io->order.gate = IO_GATE_OPEN;
+		io->order.counts->gate = IO_GATE_OPEN;
 	finish_locked(io);
 }
 
@@ -66,7 +66,7 @@ static void gate_advance_locked(struct io_order *order, unsigned int job_number)
 	order->slot_done[job_number % order->slot_count] = true;
 	while (order->slot_done[order->done % order->slot_count])
 		order->slot_done[order->done++ % order->slot_count] = false;
-	*order->gate = order->done;
+	order->counts->gate = order->done;
 }
 
 /* Called once nothing touches the job's memory any more. */

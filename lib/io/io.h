@@ -136,17 +136,22 @@ struct io_walk {
 	unsigned int left;
 };
 
+/* Pinned words through which the workers and the stream tell each other how far they are. */
+struct io_counts {
+	_Atomic uint32_t gate; /* jobs whose I/O is done, or IO_GATE_OPEN */
+	_Atomic uint32_t copied; /* jobs whose copies the stream has run */
+};
+
 /* What ties a batch to the caller's stream; see order.c. */
 struct io_order {
-	_Atomic uint32_t *gate;
-	CUdeviceptr gate_address;
+	struct io_counts *counts;
+	CUdeviceptr counts_address;
 	CUcontext ctx;
 	CUevent end;
 	struct io_buffer *slots[IO_MAX_SLOTS];
 	bool slot_done[IO_MAX_SLOTS];
 	unsigned int slot_count;
-	unsigned int group; /* jobs between two reports from the stream */
-	unsigned int copied; /* jobs whose copies the stream has run */
+	unsigned int group; /* jobs between two waits of the stream */
 	unsigned int done; /* jobs whose I/O is done, with all before them */
 	unsigned int failed_polls;
 	int device;
@@ -219,6 +224,7 @@ struct io_queue {
 	pthread_cond_t work;
 	pthread_t threads[IO_MAX_WORKERS];
 	unsigned int count;
+	bool polling; /* a worker is watching for streams to run their copies */
 	bool stopping;
 };
 

@@ -8,13 +8,14 @@
  * call. The submitting call queues all the GPU's part on the stream itself:
  *
  *	report "reached"
- *	per group of jobs:  wait for the gate, copy, report "copied"
+ *	per group of jobs:  wait for the gate, copy, count the copies
  *	wait for the gate to open fully, report "passed"
  *
  * Reports are host functions that never block. The gate is a pinned word that
- * counts the jobs whose I/O is done. Job n uses slot n of the batch's own
- * staging buffers, modulo their number. Success, failure and cancellation all
- * end by opening the gate fully.
+ * counts the jobs whose I/O is done. The copies are counted in another, which a
+ * worker polls, because the stream stands still during a host function.
+ * Job n uses slot n of the batch's own staging buffers, modulo their number.
+ * Success, failure and cancellation all end by opening the gate fully.
  */
 #include <errno.h>
 #include <string.h>
@@ -22,7 +23,7 @@
 #include "io/io.h"
 #include "gpu/stream.h"
 
-#define GROUPS 4
+#define GROUPS 8
 /* A failed context runs no more host functions. One failed query does not prove that. */
 #define DEAD_AFTER_POLLS 3
 
@@ -78,16 +79,6 @@ static void report_reached(void *arg)
 	io_unlock(io->engine);
 }
 
-static void report_copied(void *arg)
-{
-	struct pinned_io *io = arg;
-
-	io_lock(io->engine);
-	io->order.copied += io->order.group;
-	io_queue_add_locked(&io->engine->ordered, io);
-	io_unlock(io->engine);
-}
-
 static void report_passed(void *arg)
 {
 	struct pinned_io *io = arg;
@@ -105,9 +96,18 @@ static int enqueue_report(struct pinned_io *io, CUstream stream, CUhostFn report
 
 static int enqueue_wait(struct pinned_io *io, CUstream stream, uint32_t value)
 {
-	return cuda_check(cuda.stream_wait_value(stream, io->order.gate_address, value,
-						 CU_STREAM_WAIT_VALUE_GEQ),
+	CUdeviceptr gate = io->order.counts_address + offsetof(struct io_counts, gate);
+
+	return cuda_check(cuda.stream_wait_value(stream, gate, value, CU_STREAM_WAIT_VALUE_GEQ),
 			  "cuStreamWaitValue32");
+}
+
+static int enqueue_count(struct pinned_io *io, CUstream stream, uint32_t value)
+{
+	CUdeviceptr copied = io->order.counts_address + offsetof(struct io_counts, copied);
+
+	return cuda_check(cuda.stream_write_value(stream, copied, value, 0),
+			  "cuStreamWriteValue32");
 }
 
 /* A read's copies wait for their own jobs; a write's, for their slots' previous ones. */
@@ -125,7 +125,7 @@ static int enqueue_group(struct pinned_io *io, CUstream stream, struct io_cursor
 		job.buffer = io->order.slots[number % slot_count];
 		err = io_copy_enqueue(&job, stream);
 	}
-	return err ? err : enqueue_report(io, stream, report_copied);
+	return err ? err : enqueue_count(io, stream, end);
 }
 
 static int enqueue_all(struct pinned_io *io, CUstream stream)
@@ -182,9 +182,9 @@ static const char *order_obstacle(struct pinned_io *io, bool staged)
 		if (target->ctx != order->ctx)
 			return "some memory belongs to another context than the stream";
 	}
-	if (!order->gate || !staged)
+	if (!order->counts || !staged)
 		return "the pool has no staging to spare";
-	if (cuda.host_device_pointer(&order->gate_address, (void *)order->gate, 0))
+	if (cuda.host_device_pointer(&order->counts_address, order->counts, 0))
 		return "the pool's memory is not registered with CUDA";
 	/* A copy from pageable memory reads it at once, before the file has filled it. */
 	for (unsigned int slot = 0; io->targets && slot < order->slot_count; slot++) {
@@ -209,15 +209,14 @@ static int stream_drain(const struct pinned_io *io, CUstream stream)
 /* Earlier batches may hold the staging. Only those on this stream are ours to wait for. */
 static int order_prepare(struct pinned_io *io, CUstream stream, bool *staged)
 {
-	size_t size = sizeof(*io->order.gate);
-	void *gate;
+	size_t size = sizeof(*io->order.counts);
+	void *counts;
 	int err;
 
 	*staged = false;
-	if (!io_pool_has_room(io->pool, size) || pinned_alloc(io->pool, size, &gate))
+	if (!io_pool_has_room(io->pool, size) || pinned_alloc(io->pool, size, &counts))
 		return 0;
-	io->order.gate = gate;
-	*io->order.gate = 0;
+	io->order.counts = memset(counts, 0, size);
 	*staged = io_staging_reserve(io);
 	if (*staged)
 		return 0;
@@ -318,5 +317,5 @@ void io_order_free(struct pinned_io *io)
 	}
 	if (order->retained)
 		cuda_context_put(order->device);
-	pinned_free(io->pool, (void *)order->gate);
+	pinned_free(io->pool, order->counts);
 }

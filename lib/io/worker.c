@@ -2,6 +2,8 @@
 /* The threads that take jobs from the running batches, transfer them and complete them. */
 #include "io/io.h"
 
+#define POLL_NS (50 * NS_PER_US)
+
 /* A worker's next job is read while the GPU copies its previous one. */
 struct worker {
 	struct io_engine *engine;
@@ -30,7 +32,8 @@ static bool buffer_is_ready_locked(const struct pinned_io *io)
 	if (!order->slot_count)
 		return true;
 	return io->taken < order->done + order->slot_count &&
-	       (!io->targets || io->taken < order->copied + (io->write ? 0 : order->slot_count));
+	       (!io->targets ||
+		io->taken < order->counts->copied + (io->write ? 0 : order->slot_count));
 }
 
 static bool job_take_locked(struct pinned_io *io, struct io_job *job)
@@ -122,6 +125,20 @@ static bool worker_step_locked(struct worker *worker, struct io_job *job)
 	return true;
 }
 
+/* A batch that is ready and has no job to give waits for its stream, which wakes nobody. */
+static void queue_wait_locked(struct io_queue *queue)
+{
+	if (list_empty(&queue->ready) || queue->polling) {
+		pthread_cond_wait(&queue->work, &queue->engine->lock);
+		return;
+	}
+	queue->polling = true;
+	io_unlock(queue->engine);
+	sleep_ns(POLL_NS);
+	io_lock(queue->engine);
+	queue->polling = false;
+}
+
 static void *worker_main(void *arg)
 {
 	struct io_queue *queue = arg;
@@ -131,7 +148,7 @@ static void *worker_main(void *arg)
 	io_lock(queue->engine);
 	while (!queue->stopping) {
 		if (!worker_step_locked(&worker, queue_take_locked(queue, &job) ? &job : NULL))
-			pthread_cond_wait(&queue->work, &queue->engine->lock);
+			queue_wait_locked(queue);
 	}
 	io_unlock(queue->engine);
 	return NULL;

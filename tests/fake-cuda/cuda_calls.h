@@ -43,7 +43,6 @@ typedef unsigned int CUdriverProcAddressQueryResult;
 	X(, cuStreamQuery, (CUstream)) \
 	X(, cuStreamBeginCapture_v2, (CUstream, CUstreamCaptureMode)) \
 	X(, cuStreamEndCapture, (CUstream, CUgraph *)) \
-	X(, cuStreamWriteValue32_v2, (CUstream, CUdeviceptr, cuuint32_t, unsigned int)) \
 	X(, cuGraphInstantiateWithFlags, (CUgraphExec *, CUgraph, unsigned long long)) \
 	X(, cuGraphLaunch, (CUgraphExec, CUstream)) \
 	X(, cuGraphExecDestroy, (CUgraphExec)) \

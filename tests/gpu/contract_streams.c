@@ -183,6 +183,24 @@ static void host_functions_run_in_order_on_a_driver_thread(void **state)
 	expect(visit.on_caller, false);
 }
 
+static void a_written_value_follows_earlier_work(void **state)
+{
+	CUstream stream = stream_new();
+	struct gate *gate;
+	atomic_uint *word;
+
+	expect_ok(cuMemHostAlloc((void **)&word, sizeof(*word), CU_MEMHOSTREGISTER_DEVICEMAP));
+	*word = 0;
+	gate = gate_close(stream);
+	expect_ok(cuStreamWriteValue32(stream, (CUdeviceptr)word, 7, 0));
+	sleep_ms(20);
+	expect(*word, 0);
+	gate_open(gate);
+	assert_eventually(*word == 7); /* with no further call to the driver */
+	expect_ok(cuStreamSynchronize(stream));
+	expect_ok(cuMemFreeHost(word));
+}
+
 void contract_streams_run(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -192,6 +210,7 @@ void contract_streams_run(void)
 		CONTRACT(the_legacy_stream_orders_only_blocking_streams),
 		CONTRACT(a_context_fence_covers_destroyed_streams),
 		CONTRACT(host_functions_run_in_order_on_a_driver_thread),
+		CONTRACT(a_written_value_follows_earlier_work),
 	};
 
 	GROUP_RUN("streams", tests);
