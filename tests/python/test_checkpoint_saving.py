@@ -113,6 +113,17 @@ def test_what_save_file_replaces(tmp_path):
     assert_same(load_file(private), state(1))
 
 
+def test_only_a_leftover_draft_is_emptied(tmp_path, monkeypatch):
+    """ext4 takes truncation to nothing as a wish to have the file written out when it is closed."""
+    sizes, truncate = [], os.ftruncate
+    monkeypatch.setattr(os, "ftruncate", lambda fd, size: sizes.append(size) or truncate(fd, size))
+    as_file(state(1), tmp_path)
+    assert 0 not in sizes
+    (tmp_path / f".{INDEX}.draft").write_bytes(b"x" * 10_000)
+    as_shards(state(2), tmp_path)
+    assert_same(stock_load(tmp_path), state(2))
+
+
 @contextlib.contextmanager
 def writes_held():
     go, write = threading.Event(), saving.files_write

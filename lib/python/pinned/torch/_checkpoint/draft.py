@@ -63,9 +63,11 @@ def _locked_open(path: Path) -> int:
                 if error.errno not in _NO_LOCKS:
                     raise
             with contextlib.suppress(FileNotFoundError):
-                if os.path.samestat(os.fstat(fd), os.lstat(path)):
+                if os.path.samestat(status := os.fstat(fd), os.lstat(path)):
                     os.set_blocking(fd, True)
-                    os.ftruncate(fd, 0)
+                    # Even if it was empty, ext4 writes a truncated file out when it is closed.
+                    if status.st_size:
+                        os.ftruncate(fd, 0)
                     return fd
         except BaseException:
             os.close(fd)
