@@ -67,5 +67,4 @@ def shrink(monkeypatch):
     monkeypatch.setattr(writing, "_MIN_FILE_BYTES", 5000)
     monkeypatch.setattr(writing, "BUFFER_BYTES", 3000)
     monkeypatch.setattr(reading, "BUFFER_BYTES", 3000)
-    monkeypatch.setattr(reading, "_BATCH_BYTES", 3000)
     monkeypatch.setattr(reading, "_BATCH_RANGES", 16)

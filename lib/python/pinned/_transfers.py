@@ -76,9 +76,6 @@ class Transfers:
         self._batches.append((batch, keep))
         submit(pool._handle, ranges.ctypes.data, len(ranges), options, batch)
 
-    def idle(self) -> bool:
-        return all(_lib.in_time(_lib.io_wait(batch, 0)) for batch, _ in self._batches)
-
     def wait(self) -> None:
         for batch, _ in self._batches:
             while not _lib.in_time(_lib.io_wait(batch, _SIGNAL_CHECK_MS)):

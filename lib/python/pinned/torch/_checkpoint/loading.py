@@ -2,7 +2,7 @@
 """The calls that load a safetensors file, or a folder of shards."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import EllipsisType, NoneType
 from typing import Any, NamedTuple, Self
@@ -63,16 +63,14 @@ class Checkpoint:
     def load(
         self, device: torch.device, pin_memory: bool = False, progress: bool = False
     ) -> dict[str, torch.Tensor]:
-        tensors = {}
-
-        def allocated() -> Iterator[tuple[torch.Tensor, Stored]]:
-            for name, e in self.entries.items():
-                tensor = torch.empty(e.shape, dtype=e.dtype, device=device, pin_memory=pin_memory)
-                tensors[name] = tensor
-                yield tensor, self.stored[name]
-
+        tensors = {
+            name: torch.empty(e.shape, dtype=e.dtype, device=device, pin_memory=pin_memory)
+            for name, e in self.entries.items()
+        }
         with progress_bar(progress, "Loading", self.size) as advance:
-            tensors_fill(allocated(), self.flags, advance)
+            tensors_fill(
+                ((t, self.stored[name]) for name, t in tensors.items()), self.flags, advance
+            )
         return tensors
 
 

@@ -17,8 +17,6 @@ from .tensors import BUFFER_BYTES, halves, is_plain, pool_for, streams_wait, val
 _GAP_BYTES = 256
 # Bounds the memory that a batch's list takes.
 _BATCH_RANGES = 1 << 18
-# Enough to keep the workers busy while the next tensors are allocated.
-_BATCH_BYTES = 128 << 20
 
 
 class OpenFile:
@@ -104,7 +102,7 @@ class _Reader:
         self._tensors: list[torch.Tensor] = []
         self._files: set[OpenFile] = set()
         self._ranges: list[Ranges] = []
-        self._count = self._bytes = 0
+        self._count = 0
 
     def _start(self) -> None:
         self._transfers.wait()
@@ -122,8 +120,7 @@ class _Reader:
         self._files.add(piece.stored.file)
         self._ranges.append(_ranges_make(piece.stored, piece.runs, memory.data_ptr()))
         self._count += piece.runs.number
-        self._bytes += memory.nbytes
-        if self._count >= _BATCH_RANGES or (self._bytes >= _BATCH_BYTES and self._transfers.idle()):
+        if self._count >= _BATCH_RANGES:
             self._start()
 
     def _read_through_buffer(self, piece: _Piece) -> None:
