@@ -227,6 +227,7 @@ static size_t shm_files(void)
 
 static void workers_killed_in_mid_write_harm_nothing(void **state)
 {
+	const size_t named_regions = shm_files();
 	struct os_usage before = { 0 };
 
 	need_backend();
@@ -242,7 +243,7 @@ static void workers_killed_in_mid_write_harm_nothing(void **state)
 		assert_that(!kill(worker, SIGKILL) && waitpid(worker, NULL, 0) == worker);
 		pattern_fill(pinned_shared_data(region), SIZE, 7);
 		assert_true(gpu_matches(pinned_shared_data(region), SIZE, 7));
-		assert_cmp(shm_files(), ==, 0);
+		assert_cmp(shm_files(), ==, named_regions);
 		assert_ok(pinned_shared_close(region));
 		if (!round)
 			before = os_usage();
