@@ -109,6 +109,31 @@ def test_a_failed_save_leaves_the_previous_checkpoint(tmp_path, monkeypatch, cal
     assert len(os.listdir(tmp_path)) == 2
 
 
+def test_a_planner_that_caches_its_plans(tmp_path):
+    class Caching(dcp.DefaultSavePlanner):  # the cache goes by the class's name
+        pass
+
+    for seed in range(3):
+        planner = Caching(enable_plan_caching=True)
+        dcp.save(state(seed), storage_writer=ours.Writer(tmp_path), planner=planner)
+        assert_same(loaded(state(1), dcp.FileSystemReader(tmp_path)), state(seed))
+    assert len(os.listdir(tmp_path)) == 2
+
+
+def test_a_save_that_another_overtakes(tmp_path, monkeypatch):
+    writer, write = ours.Writer(tmp_path), ours.files_write
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        dcp.async_save(state(2), storage_writer=writer).result()
+        write(*arguments)
+
+    monkeypatch.setattr(ours, "files_write", overtaken)
+    with pytest.raises(dcp.CheckpointException, match="a later save"):
+        dcp.save(state(1), storage_writer=writer)
+    assert_same(loaded(state(1), dcp.FileSystemReader(tmp_path)), state(2))
+
+
 @isolated(**RUNTIME)
 def test_staging_is_reused_on_a_fake_gpu(tmp_path):
     expected = state(1, count=6, size=2 * MiB)

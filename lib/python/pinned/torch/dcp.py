@@ -14,6 +14,7 @@ import io
 import os
 import re
 import secrets
+import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -36,7 +37,7 @@ from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
 from .._transfers import read_flags
-from ._checkpoint.draft import file_settle, files_remove, folder_make, folder_sync
+from ._checkpoint.draft import FileDraft, file_settle, files_remove, folder_make, folder_sync
 from ._checkpoint.reading import OpenFile, Stored, tensors_fill
 from ._checkpoint.tensors import streams_wait, tensor_check
 from ._checkpoint.writing import Part, bytes_part, files_divide, files_write, tensors_stage
@@ -45,7 +46,7 @@ __all__ = ["Reader", "Stager", "Writer"]
 
 _METADATA = ".metadata"
 _FOR_ONE_SAVE = "_pinned_for_one_save"  # marks a copy that a Writer has staged for itself
-_DATA_FILE = re.compile(r"__\d+_(?:(?P<token>[0-9a-f]{16})_)?\d+\.distcp")
+_DATA_FILE = re.compile(r"__\d+_(?:(?P<token>[0-9a-f]{16})_)?(?:\d+\.distcp|begun)")
 
 _pinned_copies: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
@@ -188,6 +189,7 @@ class Writer(Stager, filesystem.FileSystemWriter):
     def __init__(self, path: str | os.PathLike[str], *, durable: bool = True) -> None:
         filesystem.FileSystemWriter.__init__(self, path, sync_files=durable)
         self.fs = _Committing()
+        self._marks: dict[int, Path] = {}  # of the save that each thread is coordinating
 
     def _copies_make(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         copies = super()._copies_make(tensors)
@@ -205,31 +207,35 @@ class Writer(Stager, filesystem.FileSystemWriter):
         return plan
 
     def _data_files(self) -> dict[Path, str | None]:
-        """Each with the token of the save that wrote it, or None for one of PyTorch's."""
+        """Each with the token that its writer drew, or None for one of PyTorch's."""
         matches = ((path, _DATA_FILE.fullmatch(path.name)) for path in Path(self.path).iterdir())
         return {path: match["token"] for path, match in matches if match}
 
+    def _folder_lock(self) -> FileDraft:
+        return FileDraft(Path(self.path, _METADATA), durable=False)  # which is never committed
+
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        # The metadata is a pickle, so it is searched for the names of its files and not loaded.
-        metadata = b""
-        with contextlib.suppress(FileNotFoundError):
-            metadata = Path(self.path, _METADATA).read_bytes()
-        files = self._data_files()
-        failed = {
-            token for token in set(files.values()) if token and token.encode() not in metadata
-        }
-        files_remove(path for path, token in files.items() if token in failed)
-        token = secrets.token_hex(8)
-        return [
-            dataclasses.replace(plan, storage_data=f"__{rank}_{token}_")
-            for rank, plan in enumerate(plans)
-        ]
+        """Clears what unfinished saves left. One that still runs loses its mark, and so fails."""
+        with self._folder_lock():
+            # The metadata is a pickle, so it is searched for the names of its files, not loaded.
+            metadata = b""
+            with contextlib.suppress(FileNotFoundError):
+                metadata = Path(self.path, _METADATA).read_bytes()
+            named = set(re.findall(r"_([0-9a-f]{16})_", metadata.decode("latin-1")))
+            files = self._data_files()
+            files_remove(path for path, token in files.items() if token and token not in named)
+            mark = Path(self.path, f"__0_{secrets.token_hex(8)}_begun")
+            mark.touch()
+        self._marks[threading.get_ident()] = mark
+        return super().prepare_global_plan(plans)
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         files: dict[Path, list[Part]] = {}
         results = []
+        # The plan cannot bring the token, since a planner may hand out the last save's plan again.
+        prefix = f"{plan.storage_data.prefix}{secrets.token_hex(8)}_"
         for number, items in enumerate(files_divide(plan.items, list(map(_item_size, plan.items)))):
-            name, offset = f"{plan.storage_data}{number}.distcp", 0
+            name, offset = f"{prefix}{number}.distcp", 0
             for item in items:
                 parts = _item_parts(offset, planner.resolve_data(item))
                 size = sum(part.tensor.nbytes for part in parts)
@@ -254,11 +260,14 @@ class Writer(Stager, filesystem.FileSystemWriter):
         return _done(results)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        super().finish(metadata, results)
-        if self.sync_files:
-            folder_sync(Path(self.path))
-        kept = {result.storage_data.relative_path for rank in results for result in rank}
-        files_remove(path for path in self._data_files() if path.name not in kept)
+        with self._folder_lock():
+            if not self._marks.pop(threading.get_ident()).exists():
+                raise RuntimeError(f"a later save to {self.path} began before this one ended")
+            super().finish(metadata, results)
+            if self.sync_files:
+                folder_sync(Path(self.path))
+            kept = {result.storage_data.relative_path for rank in results for result in rank}
+            files_remove(path for path in self._data_files() if path.name not in kept)
 
 
 class Reader(filesystem.FileSystemReader):
