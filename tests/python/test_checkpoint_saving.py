@@ -333,3 +333,12 @@ def test_on_a_fake_gpu(tmp_path):
             tensors["layer.0"].copy_(source, non_blocking=True)
             save({"layer.0": tensors["layer.0"]}, tmp_path)
         assert_same(stock_load(tmp_path), new)
+
+
+@isolated(**RUNTIME)
+def test_a_conjugate_behind_queued_work(tmp_path):
+    values = torch.randn(1000, dtype=torch.complex64)
+    tensor = values.cuda().conj()
+    with fake.held_torch_stream():
+        as_shards({"a": tensor}, tmp_path)
+    assert_same(stock_load(tmp_path), {"a": values.conj()})

@@ -100,7 +100,9 @@ def staged_size(tensor: torch.Tensor) -> int:
 def _copy_start(to: torch.Tensor, source: torch.Tensor) -> None:
     """PyTorch reorders a whole tensor on its device before it copies it, so give it small ones."""
     if is_plain(source) or source.nbytes <= BUFFER_BYTES:
-        values_copy(to, source, non_blocking=source.is_cuda)
+        # PyTorch conjugates or negates `to` on the host, without waiting for a queued copy.
+        queued = source.is_cuda and not (source.is_conj() or source.is_neg())
+        values_copy(to, source, non_blocking=queued)
         return
     for to_half, source_half in zip(halves(to), halves(source), strict=True):
         _copy_start(to_half, source_half)
