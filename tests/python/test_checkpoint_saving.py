@@ -296,6 +296,18 @@ pinned.torch.save_async({"a": torch.arange(5)}, sys.argv[1])
     assert stock_load(tmp_path)["a"].tolist() == [0, 1, 2, 3, 4]
 
 
+def test_a_save_from_an_exit_handler(tmp_path):
+    code = """
+import atexit, sys, time, torch, pinned.torch
+from pinned.torch._checkpoint import saving
+write = saving.files_write
+saving.files_write = lambda *a: time.sleep(0.5) or write(*a)
+atexit.register(pinned.torch.save_async, {"a": torch.arange(5)}, sys.argv[1])
+"""
+    python("-c", code, tmp_path)
+    assert stock_load(tmp_path)["a"].tolist() == [0, 1, 2, 3, 4]
+
+
 @both_ways
 def test_progress(tmp_path, save, capsys):
     save(state(1), tmp_path, progress=True)

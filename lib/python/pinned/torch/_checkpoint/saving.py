@@ -137,6 +137,13 @@ class _Save:
         finally:
             self._rounds.put(None)
 
+    def write_now(self, shards: list[list[Part]]) -> None:
+        """Does the thread's work in the caller's, straight from the tensors."""
+        streams_wait([part.tensor for parts in shards for part in parts])
+        self._rounds.put(shards)
+        self._rounds.put(None)
+        self.thread.run()
+
     def _write(self, draft: FolderDraft, index: bytes, size: int, progress: bool) -> None:
         with progress_bar(progress, "Saving", size) as advance, draft:
             for parts in self._unwritten:
@@ -208,6 +215,9 @@ def save_async(
     with _turns.lock:
         if _turns.last:
             _turns.last.exception()
+        if not threading.main_thread().is_alive():  # exit may be past waiting for threads
+            save.write_now(shards)
+            return save.future
         if any(tensor.is_cuda for tensor in tensors.values()):
             limit = min(limit, _staging_room())
         try:
