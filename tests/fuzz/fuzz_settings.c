@@ -50,6 +50,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
 	respell(text);
 	assert(settings_parse(&other, text) == err);
+	/* A path keeps its case. */
+	respell(settings.region_dir);
+	respell(other.region_dir);
 	assert(!memcmp(&settings, &other, sizeof(other)));
 	free(text);
 	return 0;

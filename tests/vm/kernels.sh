@@ -63,7 +63,6 @@ once() {
 	local dir=$1
 
 	shift
-	mkdir -p "$cache"
 	(
 		flock 9
 		[ ! -e "$dir/ready" ] || exit 0
@@ -162,6 +161,10 @@ debug_prepare() {
 
 shopt -s inherit_errexit
 export PATH=$PATH:/usr/sbin:/sbin
+# Guests start side by side, and apt knows no package while another caller refreshes its lists.
+mkdir -p "$cache"
+exec 8>"$cache/kernels.lock"
+flock 8
 "$here/../../tools/dev/install-debs.sh" "${PACKAGES[@]}" >&2
 case ${1-} in
 debug) debug_prepare ;;
