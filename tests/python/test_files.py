@@ -214,6 +214,18 @@ def test_a_wrapper_with_a_descriptor_is_refused(tmp_path, module, mode):
         assert not file.read()
 
 
+def test_any_object_with_a_descriptor_can_be_read_but_not_written(tmp_path):
+    (tmp_path / "new").write_bytes(b"abc")
+    with open(tmp_path / "new", "r+b") as file:
+
+        class Handle:
+            fileno = file.fileno
+
+        assert bytes(pinned.read(Handle())) == b"abc"
+        with pytest.raises(ValueError, match="bypass"):
+            pinned.write(Handle(), b"xyz")
+
+
 @pytest.mark.parametrize("mode", ["w+b", "w+"])
 @pytest.mark.parametrize(
     "kind", [tempfile.TemporaryFile, tempfile.NamedTemporaryFile, tempfile.SpooledTemporaryFile]

@@ -30,6 +30,8 @@ _LAYERS: dict[type, str] = {
     tempfile.SpooledTemporaryFile: "_file",
     tempfile._TemporaryFileWrapper: "file",
 }
+# The modules of Python's own readers that unpack, for which the file's bytes would be wrong.
+_UNPACKERS = ("gzip", "bz2", "lzma", "compression")
 
 _Memory = TypeVar("_Memory")
 
@@ -41,17 +43,20 @@ class _OpenFile(Protocol):
 File = str | bytes | os.PathLike[str] | int | _OpenFile
 
 
-def _open_file_descriptor(file: Any) -> int:
+def _open_file_descriptor(file: Any, writing: bool) -> int:
+    """An unknown wrapper may be read through, but a write past it could corrupt the file."""
     fd: int = file.fileno()
     layer = file
     while type(layer) in _LAYERS:
         layer = getattr(layer, _LAYERS[type(layer)])
-    if type(layer) is not io.FileIO:
+    unpacks = type(layer).__module__.partition(".")[0] in _UNPACKERS
+    if unpacks or (writing and type(layer) is not io.FileIO):
         raise ValueError(
             f"a {type(layer).__name__} may change the bytes on their way, and the loader would "
             "bypass it; use its own methods, or pass its fileno() if it changes nothing"
         )
-    file.flush()
+    if hasattr(file, "flush"):
+        file.flush()
     return fd
 
 
@@ -68,7 +73,7 @@ def descriptor(file: File, flags: int) -> Iterator[int]:
         finally:
             os.close(fd)
     else:
-        yield _open_file_descriptor(file)
+        yield _open_file_descriptor(file, writing=flags & os.O_ACCMODE != os.O_RDONLY)
 
 
 def _bytes_after(fd: int, offset: int) -> int:
