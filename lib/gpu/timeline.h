@@ -65,16 +65,16 @@ static inline bool timeline_is_captured(const struct timeline *timeline)
 	return !timeline->stream_id;
 }
 
-/* Whether @point has neither passed nor got a fence of the stream's own, and could get one. */
-static inline bool timeline_lacks_fence(const struct timeline *timeline, uint64_t point)
-{
-	return !timeline_is_captured(timeline) && point > MAX(timeline->fenced, timeline->passed);
-}
-
 /* The latest point that has passed or has a fence. */
 static inline uint64_t timeline_covered(const struct timeline *timeline)
 {
 	return MAX(timeline->fenced, timeline->passed);
+}
+
+/* Whether @point has neither passed nor got a fence of the stream's own, and could get one. */
+static inline bool timeline_lacks_fence(const struct timeline *timeline, uint64_t point)
+{
+	return !timeline_is_captured(timeline) && point > timeline_covered(timeline);
 }
 
 /* Whether polling may yet advance the timeline. */

@@ -32,7 +32,7 @@
 struct prefault {
 	struct topology topology;
 	struct cgroups cgroups;
-	unsigned int threads;
+	unsigned int threads, cpu_quota;
 	int node; /* for pages that have no policy; -1 for anywhere */
 	bool want_huge;
 	struct workers workers;
@@ -253,8 +253,7 @@ static int prefault_permit(struct prefault *prefault, const struct memory_mappin
 	if (wanted > room.available)
 		return budget_error(size, &room);
 	topology_cpus(&prefault->topology, prefault->node, &cpus);
-	permit_use_cpus(&prefault->permit, &cpus, limits_cpus(&prefault->cgroups),
-			prefault->threads);
+	permit_use_cpus(&prefault->permit, &cpus, prefault->cpu_quota, prefault->threads);
 	return permit_get(&prefault->permit, &prefault->budget, wanted ?: size, NULL);
 }
 
@@ -281,9 +280,10 @@ static int mappings_fault(const struct memory_mapping *mappings, size_t count, s
 		return error_no_memory();
 	topology_read(&prefault->topology);
 	cgroups_find(&prefault->cgroups);
+	prefault->cpu_quota = limits_cpus(&prefault->cgroups);
 	prefault->node = node_choose(&prefault->topology, settings);
 	prefault->threads = settings->threads == SETTING_AUTO ?
-				    MIN(limits_cpus(&prefault->cgroups), AUTO_THREADS_MAX) :
+				    MIN(prefault->cpu_quota, AUTO_THREADS_MAX) :
 				    (unsigned int)settings->threads;
 	prefault->threads = MIN(prefault->threads, howmany(absent, BYTES_PER_THREAD));
 	/* With a length of 0, only the advice itself is checked. */

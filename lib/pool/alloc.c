@@ -72,7 +72,7 @@ static void *request_finish(struct request *request)
 
 	pool->caches.allocs++;
 	usage_add(&pool->caches, (int64_t)block->requested, (int64_t)block->size);
-	pool->high_water = MAX(pool->high_water, caches_live(&pool->caches) + pool->blocks.pending);
+	pool->high_water = MAX(pool->high_water, pool_in_use(pool));
 	return (void *)addr;
 }
 

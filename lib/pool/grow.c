@@ -39,8 +39,7 @@ static size_t request_allowance(const struct request *request, size_t high)
 	if (pool->on_device)
 		return high + high / 21 +
 		       MIN(sub_or_zero(pool->views.made_bytes, 2 * high) / 8, high / 2);
-	/* Every host view is a lasting registration, so a job that keeps making small ones may
-	 * grow. */
+	/* Host views are lasting registrations, so many small ones earn room to grow. */
 	if (request->block->size < LARGE_BLOCK && pool->views.made >= SMALL_VIEWS_MAX)
 		return high + high / 4 + LARGE_BLOCK;
 	return high;
@@ -67,8 +66,7 @@ static size_t request_high(const struct request *request)
 {
 	const struct pinned_pool *pool = request->pool;
 
-	return MAX(pool->high_water,
-		   caches_live(&pool->caches) + pool->blocks.pending + request->block->size);
+	return MAX(pool->high_water, pool_in_use(pool) + request->block->size);
 }
 
 /* Growth by less than a piece is rounded up while the allowance lasts. */
@@ -198,8 +196,7 @@ void request_shape(struct request *request, bool missed)
 		size = slack_size(&pool->slack, size, missed);
 	if (size > request->exact && supply_cap(supply) != SETTING_NO_LIMIT) {
 		caches_fold(&pool->caches);
-		room = sub_or_zero(supply_cap(supply),
-				   caches_live(&pool->caches) + pool->blocks.pending);
+		room = sub_or_zero(supply_cap(supply), pool_in_use(pool));
 		size = MAX(MIN(size, round_down(room, SOURCE_GRAIN)), request->exact);
 	}
 	request->block->size = size;

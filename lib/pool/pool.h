@@ -81,6 +81,12 @@ static inline size_t pool_round(const struct pinned_pool *pool, size_t size)
 	return round_up(size, size > pool->page ? pool->page : pool->alignment);
 }
 
+/* Bytes in blocks that are live, or freed but still waited for. */
+static inline size_t pool_in_use(const struct pinned_pool *pool)
+{
+	return caches_live(&pool->caches) + pool->blocks.pending;
+}
+
 /* Decides anew whether calls may take the fast path. */
 static inline void pool_update_bypass(struct pinned_pool *pool)
 {
