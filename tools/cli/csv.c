@@ -1,4 +1,8 @@
 // SPDX-License-Identifier: MIT
+/*
+ * libcsv could replace only the splitting of fields, not the reading of UTF-16 and no-break spaces,
+ * and `pip install` builds this command on hosts that have only a C compiler and make.
+ */
 #include "csv.h"
 
 #include <errno.h>

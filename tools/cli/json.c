@@ -1,4 +1,8 @@
 // SPDX-License-Identifier: MIT
+/*
+ * No JSON library is used because `pip install` builds this command, `doctor --json` included,
+ * on hosts that have only a C compiler and make.
+ */
 #include "json.h"
 
 #include <inttypes.h>

@@ -1,4 +1,8 @@
 // SPDX-License-Identifier: MIT
+/*
+ * Opens an allocation log. The xz, gzip and zstd programs unpack it, rather than libarchive,
+ * because `pip install` builds this command on hosts that have only a C compiler and make.
+ */
 #include "trace_file.h"
 
 #include <errno.h>
