@@ -41,6 +41,8 @@ def test_installed_outside_the_checkout(wheel, tmp_path):
     libraries = re.findall(r"\S*/lib(?:pinned|numa|uring)\.so\S*", output)
     assert len(set(libraries)) == 3
     assert all(library.startswith(str(site)) for library in libraries)
+    # The command starts without the package, whose import of NumPy is slow.
+    (site / "numpy").unlink()
     assert pinned.__version__ in run(tmp_path / "bin/pinned", "--version")
     assert run(tmp_path / "bin/pinned", "doctor", "--json").lstrip().startswith("{")
 

@@ -54,9 +54,9 @@ static int settings_check(void)
 /* The build folder, `make install`, the Debian package and the wheel all have this layout. */
 static int preload_find(char folder[PATH_MAX], char library[PATH_MAX])
 {
-	char prefix[PATH_MAX];
+	char prefix[PATH_MAX] = "";
 
-	if (!realpath("/proc/self/exe", prefix))
+	if (readlink("/proc/self/exe", prefix, sizeof(prefix) - 1) < 0)
 		return cli_fail("cannot tell where this command is installed: %s", strerror(errno));
 	for (int level = 0; level < 2 && strrchr(prefix, '/'); level++)
 		*strrchr(prefix, '/') = '\0';
