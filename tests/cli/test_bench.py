@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """The benchmark's reports, without a GPU. Nothing here depends on how fast anything is."""
 
+import copy
 import resource
 import statistics
 from xml.etree import ElementTree
@@ -15,7 +16,8 @@ def full_run(pinned, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bench")
     trace, chart = folder / "tiny.csv", folder / "chart.svg"
     trace.write_text("1,0,allocate,0x100,4096,0\n")
-    report = pinned.json("bench", *SMALL, "--trace", trace, "--svg", chart, gpu=False)
+    files = "--trace", trace, "--dir", folder, "--svg", chart
+    report = pinned.json("bench", *SMALL, *files, gpu=False)
     return report, {metric["id"]: metric for metric in report["metrics"]}, chart
 
 
@@ -26,7 +28,7 @@ def test_the_fake_driver_is_not_timed(pinned):
 def test_every_section_reports(full_run):
     report, metrics, _ = full_run
     sections = {name.split(".")[0] for name in metrics}
-    assert sections == {"cold", "host", "device", "scale", "copy", "trace", "grow", "live", "ranks"}
+    assert " ".join(sorted(sections)) == "cold copy device grow host live load ranks scale trace"
     assert len(metrics) == len(report["metrics"])
     assert (report["gpu"], report["torch"], report["size_bytes"]) == (None, None, 32 << 20)
 
@@ -85,6 +87,39 @@ def test_a_rank_that_fails_is_reported(pinned):
     assert metric["rows"][0]["not_measured"].startswith("rank 7: ")
 
 
+@pytest.fixture
+def on_fake(pinned):
+    """A copy of the command that takes the fake driver for a real one."""
+    command = copy.copy(pinned)
+    command.path = pinned.path.parents[1] / "tests/cli/pinned-timing-fake"
+    return command
+
+
+def test_files_are_loaded_beside_the_peers(on_fake, tmp_path):
+    report = on_fake.json("bench", "load", "--size=20M", "--repeat=1", "--dir", tmp_path)
+    rows = {metric["id"]: metric["rows"] for metric in report["metrics"]}
+    ours, ordered, *peers, _cufile = rows["load.cached"]
+    assert ordered["name"] == "libpinned, in stream order"
+    assert [len(row["samples"]) for row in (ours, ordered, *peers)] == [3] * 4
+    assert rows["load.first"][0]["median"] > 0 and rows["load.staging"][0]["median"] >= 1 << 20
+    assert not list(tmp_path.iterdir())
+    if "O_DIRECT" in (rows["load.cold"][0]["not_measured"] or ""):
+        pytest.skip("the temporary folder's filesystem refuses O_DIRECT")
+    for name in ("load.cold", "load.records"):
+        assert [len(row["samples"]) for row in rows[name]][:3] == [1] * 3
+
+
+def test_a_load_that_cannot_start_is_reported(on_fake, tmp_path):
+    env = {"PINNED_CONF": "host_max:128M"}
+    report = on_fake.json("bench", "load", "--size=20M", "--dir", tmp_path, status=1, env=env)
+    assert ["host_max" in m["rows"][0]["not_measured"] for m in report["metrics"]] == [True] * 5
+
+
+def test_no_file_is_written_unasked(on_fake):
+    result = on_fake.run("bench", "load", "--size=20M")
+    assert "--dir" in result.stderr and "cached file" not in result.stdout
+
+
 def test_chart_shows_only_what_was_measured(full_run):
     text = "".join(ElementTree.parse(full_run[2]).getroot().itertext())
     assert "One pinned block of 32 MiB" in text and "No GPU" in text
@@ -111,6 +146,8 @@ def test_refusals_come_before_any_measuring(pinned, tmp_path):
         return pinned.error("bench", *args, gpu=False, **options)
 
     assert "too large" in error("--size", "900T")
+    assert "cannot write in" in error("--dir", tmp_path / "no")
+    assert "Not a directory" in error("--dir", __file__)
     assert "cuInit" in error("--device", "0")
     assert "cannot write" in error("--svg", tmp_path / "no" / "a.svg")
     assert "line 1" in error("--trace", "-", text="1,0,allocate,0x100,big,0\n")

@@ -6,7 +6,7 @@ IO_NO_URING := $(BUILD)/tests/io/load-no-uring
 
 TEST_PROGRAMS += $(IO_TESTS)
 PLAIN_PROGRAMS += tests/io/test_tools.sh
-TEST_HELPERS += $(if $(SANITIZE),,$(CLI) $(EXAMPLES) $(LOADBENCH) $(IO_NO_URING))
+TEST_HELPERS += $(if $(SANITIZE),,$(CLI) $(EXAMPLES) $(IO_NO_URING))
 
 $(IO_TESTS): $(BUILD)/tests/io/fixture.o $(BUILD)/tests/io/faults.o
 $(IO_TESTS): TEST_LDLIBS += $(WITH_FAKE) -lnuma

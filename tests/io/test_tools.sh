@@ -1,6 +1,6 @@
 #!/bin/sh
 # SPDX-License-Identifier: MIT
-# `pinned load`, the examples and the loader's benchmark, on the fake driver and with no GPU.
+# `pinned load` and the examples, on the fake driver and with no GPU.
 set -u
 
 build=${BUILD:-build}
@@ -57,7 +57,6 @@ expect 0 'host memory, because' env FAKE_CUDA_DEVICES=0 "$build/examples/loader"
 expect 1 'No such file' "$build/examples/loader" "$dir/none"
 expect 0 'all match' "$build/examples/shared"
 expect 0 'all match' env FAKE_CUDA_DEVICES=0 "$build/examples/shared"
-expect 0 'Staging memory' "$build/bin/loadbench" "$dir" 64M
 expect 0 'left out of this build' "$build/tests/io/load-no-uring" --direct "$file"
 
 echo "test_tools: $passed passed, $failed failed, 0 skipped"

@@ -3,10 +3,12 @@
 #include "bench.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/utsname.h>
+#include <unistd.h>
 
 #include "base/size.h"
 #include "base/util.h"
@@ -31,10 +33,12 @@ static const char help[] =
 	"  trace    memory held and time taken on the traces given with --trace\n"
 	"  grow     memory held and time taken when pinned buffers keep changing size\n"
 	"  live     time a call takes among 20,000 and among 200,000 live blocks\n"
-	"  ranks    eight processes that pin memory at the same moment\n\n"
+	"  ranks    eight processes that pin memory at the same moment\n"
+	"  load     from a file in the folder given with --dir to the GPU\n\n"
 	"  --size SIZE    of the big block (default 8G, or less on a small machine)\n"
 	"  --repeat N     rounds (default 3); quick measurements take 3 samples a round\n"
 	"  --trace FILE   an allocation log, as for `pinned replay`; may be repeated\n"
+	"  --dir FOLDER   where `load` may write a file of half of --size\n"
 	"  --device N     use this GPU (default 0)\n"
 	"  --no-torch     leave PyTorch out\n"
 	"  --svg FILE     draw the main results\n"
@@ -49,7 +53,7 @@ static const struct section {
 	{ "device", bench_device, true }, { "scale", bench_scale, false },
 	{ "copy", bench_copy, false },	  { "trace", bench_trace, true },
 	{ "grow", bench_grow, true },	  { "live", bench_live, true },
-	{ "ranks", bench_ranks, false },
+	{ "ranks", bench_ranks, false },  { "load", bench_load, false },
 };
 
 struct run {
@@ -105,7 +109,7 @@ static int sections_select(struct run *run, char *list)
 			i++;
 		if (i == ARRAY_SIZE(sections))
 			return cli_usage(
-				"unknown section '%s'; there are cold, host, device, scale, copy, trace, grow, live and ranks",
+				"unknown section '%s'; there are cold, host, device, scale, copy, trace, grow, live, ranks and load",
 				name);
 		run->sections |= 1U << i;
 	}
@@ -131,6 +135,9 @@ static int option_apply(struct run *run, int option)
 			return cli_usage("--trace can be given at most %d times", BENCH_MAX_TRACES);
 		bench->trace_paths[bench->trace_count++] = optarg;
 		break;
+	case 'D':
+		bench->folder = optarg;
+		break;
 	case 'd':
 		run->device = (int)cli_integer("--device", optarg, 0, CUDA_MAX_DEVICES - 1);
 		break;
@@ -143,12 +150,24 @@ static int option_apply(struct run *run, int option)
 	return CLI_OK;
 }
 
+static int folder_check(const char *folder)
+{
+	int fd = open(folder, O_PATH | O_DIRECTORY);
+
+	if (fd >= 0)
+		close(fd);
+	if (fd < 0 || access(folder, W_OK | X_OK))
+		return cli_fail("--dir: cannot write in %s: %s", folder, strerror(errno));
+	return CLI_OK;
+}
+
 static int arguments_read(struct run *run, int argc, char **argv)
 {
 	static const struct option options[] = {
 		{ "size", required_argument, NULL, 'S' },
 		{ "repeat", required_argument, NULL, 'r' },
 		{ "trace", required_argument, NULL, 't' },
+		{ "dir", required_argument, NULL, 'D' },
 		{ "device", required_argument, NULL, 'd' },
 		{ "no-torch", no_argument, NULL, 'n' },
 		{ "svg", required_argument, NULL, 's' },
@@ -164,6 +183,8 @@ static int arguments_read(struct run *run, int argc, char **argv)
 		run->sections = ~0U;
 	if (!status && run->svg_path && svg_check(run->svg_path))
 		return cli_fail_library();
+	if (!status && run->bench.folder)
+		status = folder_check(run->bench.folder);
 	return status;
 }
 
@@ -314,6 +335,7 @@ static void sections_run(struct run *run)
 	}
 	if (cli_json)
 		json_end(&run->json);
+	fflush(stdout);
 }
 
 static int run_finish(const struct run *run)

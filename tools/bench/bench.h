@@ -16,6 +16,9 @@
 /* Measurements of a few milliseconds take this many samples for each --repeat. */
 #define BENCH_QUICK_SAMPLES 3
 
+/* The least ratio of two rates that counts as equal. */
+#define BENCH_EQUAL 0.97
+
 /* The processes of the section "ranks". */
 struct ranks {
 	int count;
@@ -27,6 +30,7 @@ struct bench {
 	size_t size; /* of the big block */
 	size_t available; /* host memory, at the start */
 	int repeat;
+	const char *folder; /* for the file of the section "load", or NULL */
 	struct gpu gpu;
 	struct peers peers;
 	struct ranks ranks;
@@ -48,6 +52,7 @@ void bench_trace(struct bench *bench);
 void bench_grow(struct bench *bench);
 void bench_live(struct bench *bench);
 void bench_ranks(struct bench *bench);
+void bench_load(struct bench *bench);
 
 /* Must come before CUDA starts, since a child that is forked later cannot use it. */
 int ranks_fork(struct ranks *ranks);

@@ -5,9 +5,6 @@
 #include "bench.h"
 #include "cli/cli.h"
 
-/* The least that counts as equal. */
-#define EQUAL 0.97
-
 enum direction {
 	TO_DEVICE,
 	TO_HOST,
@@ -95,5 +92,5 @@ void bench_copy(struct bench *bench)
 	}
 	for (int direction = 0; direction < DIRECTIONS; direction++)
 		metric_target(metrics[direction], "the speed relative to cudaHostAlloc memory",
-			      metric_lead(metrics[direction], 1), AT_LEAST, EQUAL);
+			      metric_lead(metrics[direction], 1), AT_LEAST, BENCH_EQUAL);
 }

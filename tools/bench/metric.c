@@ -82,10 +82,13 @@ struct value_text value_format(double value, enum unit unit)
 		snprintf(out.text, sizeof(out.text), "%.3fx", value);
 		return out;
 	}
-	/* Two units only, so that rivals can be compared at a glance. */
 	if (unit == UNIT_BYTES_PER_SECOND) {
 		value /= 1e9;
+	} else if (unit == UNIT_BYTES) {
+		suffix = "MiB";
+		value /= 1 << 20;
 	} else {
+		/* Two units only, so that rivals can be compared at a glance. */
 		suffix = value < 1e-4 ? "ns" : "ms";
 		value *= value < 1e-4 ? 1e9 : 1e3;
 	}
@@ -154,6 +157,7 @@ void metric_json(const struct metric *metric, struct json *json)
 		[UNIT_SECONDS] = "seconds",
 		[UNIT_BYTES_PER_SECOND] = "bytes_per_second",
 		[UNIT_RATIO] = "ratio",
+		[UNIT_BYTES] = "bytes",
 	};
 
 	json_object(json, NULL);

@@ -17,6 +17,7 @@ enum unit {
 	UNIT_SECONDS,
 	UNIT_BYTES_PER_SECOND,
 	UNIT_RATIO,
+	UNIT_BYTES,
 };
 
 struct row {

@@ -2,13 +2,16 @@
 #
 # `pinned bench`, and the plug-in through which it measures PyTorch.
 #   make bench [BENCH_ARGS="cold --repeat 5"] [GPU_PYTHON=path/to/python]
+# LOADBENCH_DIR=DIR has the section `load` measure the disk that holds DIR.
 
 BENCH_OBJECTS := $(patsubst %.c,$(BUILD)/%.o,$(wildcard tools/bench/*.c))
 BENCH_TORCH := $(BUILD)/bin/pinned-bench-torch.so
 BENCH_TRACES := $(wildcard tests/traces/*.csv.xz)
+LOADBENCH_DIR ?= $(BUILD)
 
 $(BUILD)/bin/pinned: $(BENCH_OBJECTS)
 $(BENCH_OBJECTS): BASE_CPPFLAGS += -Itools
+$(BUILD)/tools/bench/load_readers.o: $(BUILD)/optional-libs
 
 # Prints the folder of a PyTorch built with CUDA, without the seconds that importing it takes.
 TORCH_FIND := import importlib.util as u, os; s = u.find_spec("torch"); \
@@ -17,7 +20,7 @@ TORCH_FIND := import importlib.util as u, os; s = u.find_spec("torch"); \
 TORCH_DIR = $(firstword $(foreach p,$(GPU_PYTHON) $(PYTHON), \
 	$(shell $(p) -c '$(TORCH_FIND)' 2>/dev/null)))
 
-.PHONY: bench-torch bench-run
+.PHONY: bench-torch bench-run bench-loader
 
 # Always rebuilt, as PyTorch may have changed; without it the benchmark has one peer fewer.
 bench-torch:
@@ -37,4 +40,8 @@ bench-torch:
 
 bench: bench-run
 bench-run: $(BUILD)/bin/pinned bench-torch
-	$(BUILD)/bin/pinned bench $(BENCH_TRACES:%=--trace %) --svg $(BUILD)/bench.svg $(BENCH_ARGS)
+	$(BUILD)/bin/pinned bench $(BENCH_TRACES:%=--trace %) --dir $(LOADBENCH_DIR) \
+		--svg $(BUILD)/bench.svg $(BENCH_ARGS)
+
+bench-loader: $(BUILD)/bin/pinned
+	$(BUILD)/bin/pinned bench load --dir $(LOADBENCH_DIR) $(BENCH_ARGS)

@@ -36,7 +36,7 @@ _pinned() {
 	case $command in
 	'') options='--version' ;;
 	run) options='--torch --report' ;;
-	bench) options='--size --repeat --trace --device --no-torch --svg' ;;
+	bench) options='--size --repeat --trace --dir --device --no-torch --svg' ;;
 	replay) options='--device --host --repeat --svg' ;;
 	load) options='--device --host --cold --direct --buffered --no-uring' ;;
 	region) options='--record --mode --node --interleave --scope' ;;
@@ -46,11 +46,11 @@ _pinned() {
 
 	case $previous:$command:$word in
 	--device:* | --mode:* | --node:* | --record:* | --repeat:* | --scope:* | --size:*) ;;
-	--svg:* | --trace:*) _pinned_files "$word" ;;
+	--dir:* | --svg:* | --trace:*) _pinned_files "$word" ;;
 	*:run:-*) _pinned_words "$options --help" "$word" ;;
 	*:*:-*) _pinned_words "$options --json --help" "$word" ;;
 	region:region:*) _pinned_words 'list create remove' "$word" ;;
-	*:bench:*) _pinned_words 'cold host device scale copy trace grow live ranks' "$word" ;;
+	*:bench:*) _pinned_words 'cold host device scale copy trace grow live ranks load' "$word" ;;
 	*::*) _pinned_words 'run doctor bench replay load region status reserve' "$word" ;;
 	*:run:*) _pinned_commands "$word" ;;
 	*:replay:* | *:load:*) _pinned_files "$word" ;;
