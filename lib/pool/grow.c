@@ -33,11 +33,11 @@ static size_t request_allowance(const struct request *request, size_t high)
 	const struct pinned_pool *pool = request->pool;
 
 	/*
-	 * Just under 5% at first. A job that has had all its memory remapped twice is
+	 * About 3% more at first. A job that has had all its memory remapped twice is
 	 * not going to settle, and earns up to 50% more, which spares it most views.
 	 */
 	if (pool->on_device)
-		return high + high / 21 +
+		return high + high / 32 +
 		       MIN(sub_or_zero(pool->views.made_bytes, 2 * high) / 8, high / 2);
 	/* Host views are lasting registrations, so many small ones earn room to grow. */
 	if (request->block->size < LARGE_BLOCK && pool->views.made >= SMALL_VIEWS_MAX)
@@ -69,12 +69,13 @@ static size_t request_high(const struct request *request)
 	return MAX(pool->high_water, pool_in_use(pool) + request->block->size);
 }
 
-/* Growth by less than a piece is rounded up while the allowance lasts. */
+/* Growth by less than a piece is rounded up, but not past 1/128 over the peak. */
 static size_t request_ahead(const struct request *request)
 {
 	const struct supply *supply = &request->pool->supply;
-	size_t spare = sub_or_zero(request_allowance(request, request_high(request)),
-				   supply->reserved + supply->growing);
+	size_t high = request_high(request);
+	size_t most = MIN(request_allowance(request, high), high + high / 128);
+	size_t spare = sub_or_zero(most, supply->reserved + supply->growing);
 
 	return MIN(supply_piece(supply, request->block->size), spare);
 }

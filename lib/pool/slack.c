@@ -5,7 +5,8 @@
 
 /* Smaller blocks share their pieces, so a miss is rare among them. */
 #define SLACK_FROM_BITS 20
-#define RISES_NEEDED 3
+/* Sizes that only vary, such as batches of random length, set a few records too. */
+#define RISES_NEEDED 6
 /* Enough for every layer of a model to ask for the same size, between two steps. */
 #define RESTS_MAX 512
 

@@ -102,7 +102,7 @@ void supply_note(struct supply *supply, const struct obtained *obtained)
  */
 size_t supply_piece(const struct supply *supply, size_t block)
 {
-	size_t for_block = MAX(MIN(block / 8, 32 * MIB), block / 16);
+	size_t for_block = MAX(MIN(block / 8, 16 * MIB), block / 16);
 	size_t for_pool = MIN(supply->reserved / 128, block ?: SIZE_MAX);
 	size_t piece = MIN(MAX(for_block, for_pool), MIN(supply_cap(supply) / 512, PIECE_MAX));
 

@@ -50,7 +50,7 @@ def test_text_output_and_its_caveat(pinned):
 
 
 @pytest.mark.parametrize("name", ["gpt2-train", "llama-generate"])
-def test_models_reserve_at_most_five_percent_over(pinned, name):
+def test_models_reserve_little_more_than_is_live(pinned, name):
     path = pinned.root / "tests/traces" / f"{name}.csv.xz"
     live = peak = 0
     with lzma.open(path, "rt") as file:
@@ -60,7 +60,7 @@ def test_models_reserve_at_most_five_percent_over(pinned, name):
 
     result = pinned.json("replay", path, "--repeat", "4")
     assert result["peak_requested_bytes"] == peak
-    assert peak <= result["peak_allocated_bytes"] <= result["peak_reserved_bytes"] <= 1.05 * peak
+    assert peak <= result["peak_allocated_bytes"] <= result["peak_reserved_bytes"] <= 1.036 * peak
     assert result["passes"][-1]["driver_calls"] < result["passes"][0]["driver_calls"] / 10
 
 

@@ -66,6 +66,17 @@ static void random_sizes_stop_being_mapped(void **state)
 	pool_finish(pool);
 }
 
+/* Batches of random length set a few records early on, which is not growth. */
+static void a_size_that_rises_a_few_times_gets_no_slack(void **state)
+{
+	struct pinned_pool *pool = pool_capped(64 * GIB);
+
+	for (size_t size = 258 * MIB; size <= 274 * MIB; size += 4 * MIB)
+		block_new(pool, size);
+	assert_cmp(stats_of(pool).allocated_bytes, ==, stats_of(pool).requested_bytes);
+	pool_finish(pool);
+}
+
 static void one_large_block_has_no_slack_and_few_pieces(void **state)
 {
 	struct pinned_pool *pool = pool_capped(64 * GIB);
@@ -245,6 +256,7 @@ int main(void)
 		cmocka_unit_test(a_tensor_that_is_appended_to_is_seldom_mapped),
 		cmocka_unit_test(tensors_that_grow_together_are_seldom_mapped),
 		cmocka_unit_test(random_sizes_stop_being_mapped),
+		cmocka_unit_test(a_size_that_rises_a_few_times_gets_no_slack),
 		cmocka_unit_test(one_large_block_has_no_slack_and_few_pieces),
 		cmocka_unit_test(slack_is_given_up_before_a_request_fails),
 		cmocka_unit_test(a_block_may_grow_up_to_the_cap),
