@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 import functools
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -59,6 +60,16 @@ def isolated(test=None, **variables):
 
 def with_fake_driver(test):
     return isolated(test, **FAKE_DRIVER)
+
+
+def code_blocks(markdown: str, language: str) -> list[str]:
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", markdown)
+
+
+def file_name(code: str) -> str | None:
+    """A block that opens with the comment `# name.py` is a file, which a recipe's commands run."""
+    match = re.match(r"# (\w+\.py)\n", code)
+    return match[1] if match else None
 
 
 def open_descriptors():

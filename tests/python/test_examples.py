@@ -5,7 +5,7 @@ import os
 import re
 
 import pytest
-from support import ROOT, python
+from support import ROOT, code_blocks, file_name, python
 
 EXAMPLES = ROOT / "tools/examples/python"
 
@@ -41,8 +41,9 @@ def test_kv_cache_is_found_after_a_crash(region_dir):
 
 def snippets():
     for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("Documentation/*.md"))]:
-        for index, code in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text())):
-            yield pytest.param(code, id=f"{page.name}-{index}")
+        for index, code in enumerate(code_blocks(page.read_text(), "python")):
+            if not file_name(code):  # test_recipes.py runs the others
+                yield pytest.param(code, id=f"{page.name}-{index}")
 
 
 @pytest.mark.parametrize("code", list(snippets()))

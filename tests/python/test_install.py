@@ -3,7 +3,6 @@
 
 import multiprocessing
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import pinned.torch
 import pytest
 import torch
 from pinned.torch import _build, _install
-from support import ROOT, RUNTIME, environment, isolated, python
+from support import ROOT, RUNTIME, code_blocks, environment, isolated, python
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs PyTorch built for CUDA")
 
@@ -56,7 +55,7 @@ def test_device_shim_builds_without_the_toolkit():
 
 @isolated(**RUNTIME)
 def test_lines_of_the_readme_switch_the_allocator():
-    (code,) = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "README.md").read_text())
+    (code,) = code_blocks((ROOT / "README.md").read_text(), "python")
     warnings.filterwarnings("error", "PyTorch keeps")
     exec(code, {})
     tensor = torch.empty(1 << 20, dtype=torch.uint8, pin_memory=True)
