@@ -3,8 +3,11 @@
 #ifndef PINNED_BASE_SETTINGS_H
 #define PINNED_BASE_SETTINGS_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+#include "pinned.h"
 
 #define SETTINGS_TEXT_MAX 4096
 #define SETTINGS_THREADS_MAX 256
@@ -51,6 +54,11 @@ struct settings {
 	int max_wait_ms;
 	char region_dir[SETTINGS_PATH_MAX + 1]; /* empty is "auto" */
 };
+
+static inline bool settings_want_huge(const struct settings *settings)
+{
+	return settings->huge != SETTING_OFF && settings->backend != PINNED_BACKEND_PAGES;
+}
 
 void settings_defaults(struct settings *settings);
 

@@ -141,7 +141,7 @@ static int pages_judge(struct host *host, const struct settings *settings,
 
 	obtained->backend = region->huge_bytes ? PINNED_BACKEND_THP : PINNED_BACKEND_PAGES;
 	obtained->page_size = small ? (size_t)getpagesize() : SOURCE_GRAIN;
-	if (!small || !backend_wants_huge(settings))
+	if (!small || !settings_want_huge(settings))
 		return 0;
 
 	error_format("transparent huge pages could not be had (they need Linux 6.1, or "
@@ -230,7 +230,7 @@ static int attempt_fill(struct attempt *attempt, enum store_kind kind, int node)
 	if (!region)
 		return attempt_claim(attempt, kind, node);
 	region->store = attempt->own ?: &attempt->host->stores[kind];
-	err = region_fill(attempt->host, placement, node, backend_wants_huge(attempt->settings),
+	err = region_fill(attempt->host, placement, node, settings_want_huge(attempt->settings),
 			  growth, region);
 	attempt->fatal = err == -ECANCELED;
 	if (err)

@@ -62,11 +62,6 @@ int host_placement(struct host *host, const struct settings *settings, struct pl
 
 /* backend.c */
 
-static inline bool backend_wants_huge(const struct settings *settings)
-{
-	return settings->huge != SETTING_OFF && settings->backend != PINNED_BACKEND_PAGES;
-}
-
 /*
  * Makes a region from the best backend that can serve. With @own, that is set up
  * as a store for this region alone. *@refused tells of a failed registration.

@@ -287,9 +287,8 @@ static int mappings_fault(const struct memory_mapping *mappings, size_t count, s
 				    (unsigned int)settings->threads;
 	prefault->threads = MIN(prefault->threads, howmany(absent, BYTES_PER_THREAD));
 	/* With a length of 0, only the advice itself is checked. */
-	prefault->want_huge = settings->huge != SETTING_OFF &&
-			      settings->backend != PINNED_BACKEND_PAGES &&
-			      (size_t)getpagesize() == SMALL_PAGE && !advise(0, 0, MADV_COLLAPSE);
+	prefault->want_huge = settings_want_huge(settings) && (size_t)getpagesize() == SMALL_PAGE &&
+			      !advise(0, 0, MADV_COLLAPSE);
 
 	err = prefault_permit(prefault, mappings, count);
 	workers_init(&prefault->workers);

@@ -16,6 +16,7 @@
 #include "base/settings.h"
 #include "preload/blocks.h"
 #include "preload/report.h"
+#include "sys/advice.h"
 
 /* Below this, reading the limits and starting threads can cost as much as it saves. */
 #define SERVE_FROM (16 * MIB)
@@ -33,22 +34,19 @@
 static _Atomic size_t mapped_bytes;
 
 /* PINNED_CONF is read at each request, as pinned_prefault() does, so that the two agree. */
-static bool settings_allow(size_t *host_max)
+static bool settings_allow(struct settings *settings)
 {
-	struct settings settings;
-
-	if (settings_load(&settings, NULL)) {
+	if (settings_load(settings, NULL)) {
 		error_format("%s; leaving pinned memory to the driver", pinned_last_error());
 		log_message(PINNED_LOG_WARNING, pinned_last_error());
 		return false;
 	}
-	*host_max = settings.host_max;
-	return settings.backend != PINNED_BACKEND_DRIVER && settings.cuda != SETTING_CUDA_OFF;
+	return settings->backend != PINNED_BACKEND_DRIVER && settings->cuda != SETTING_CUDA_OFF;
 }
 
 /* What allocations and registrations both need. OUTCOME_SERVED if nothing is in the way. */
 static enum outcome request_check(size_t size, unsigned int flags, CUdevice *device,
-				  size_t *host_max)
+				  struct settings *settings)
 {
 	if (size < SERVE_FROM)
 		return OUTCOME_SMALL;
@@ -56,7 +54,7 @@ static enum outcome request_check(size_t size, unsigned int flags, CUdevice *dev
 		return OUTCOME_FLAGS;
 	if (driver_is_bypassed)
 		return OUTCOME_BYPASSED;
-	if (!settings_allow(host_max))
+	if (!settings_allow(settings))
 		return OUTCOME_SETTINGS;
 	return driver.ctx_device(device) ? OUTCOME_NO_CONTEXT : OUTCOME_SERVED;
 }
@@ -79,7 +77,7 @@ static size_t mapping_size(size_t size)
  * by itself. So this finds room for a little more, and asks for the aligned part.
  * If another thread takes that first, any other address serves, a little more slowly.
  */
-static void *mapping_make(size_t size)
+static void *mapping_make(size_t size, bool want_huge)
 {
 	void *room = mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	void *memory;
@@ -89,7 +87,12 @@ static void *mapping_make(size_t size)
 	munmap(room, size + HUGE_PAGE);
 	memory = mmap((void *)round_up((uintptr_t)room, HUGE_PAGE), size, PROT_READ | PROT_WRITE,
 		      MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-	return memory == MAP_FAILED ? NULL : memory;
+	if (memory == MAP_FAILED)
+		return NULL;
+	/* Before Linux 6.1 nothing can be collapsed, and only this advice brings huge pages. */
+	if (want_huge && madvise(NULL, 0, MADV_COLLAPSE))
+		madvise(memory, size, MADV_HUGEPAGE);
+	return memory;
 }
 
 /* Programs give the driver's blocks to kernels as they are, without asking for another address. */
@@ -116,10 +119,11 @@ static enum outcome block_pin(void *memory, size_t size, unsigned int flags)
 
 static enum outcome block_make(void **ptr, size_t size, unsigned int flags)
 {
-	size_t host_max, length = mapping_size(size);
+	size_t length = mapping_size(size);
+	struct settings settings;
 	void *memory = NULL;
 	CUdevice device;
-	enum outcome outcome = request_check(size, flags, &device, &host_max);
+	enum outcome outcome = request_check(size, flags, &device, &settings);
 
 	if (outcome != OUTCOME_SERVED)
 		return outcome;
@@ -128,10 +132,10 @@ static enum outcome block_make(void **ptr, size_t size, unsigned int flags)
 	if (!device_uses_host_addresses(device))
 		return OUTCOME_DEVICE;
 
-	if (atomic_fetch_add(&mapped_bytes, length) + length > host_max) {
+	if (atomic_fetch_add(&mapped_bytes, length) + length > settings.host_max) {
 		outcome = OUTCOME_CAP;
 	} else {
-		memory = mapping_make(length);
+		memory = mapping_make(length, settings_want_huge(&settings));
 		outcome = memory ? block_pin(memory, size, flags) : OUTCOME_NO_MEMORY;
 	}
 	if (outcome == OUTCOME_SERVED) {
@@ -240,7 +244,7 @@ CUresult serve_host_register(void *ptr, size_t size, unsigned int flags)
 	uint64_t began = report_begin();
 	enum outcome outcome;
 	struct block block;
-	size_t host_max;
+	struct settings settings;
 	CUdevice device;
 	CUresult result;
 
@@ -249,7 +253,7 @@ CUresult serve_host_register(void *ptr, size_t size, unsigned int flags)
 		result = driver.host_register(ptr, size, flags);
 		return result == ERROR_ALREADY_REGISTERED ? CUDA_ERROR_INVALID_VALUE : result;
 	}
-	outcome = request_check(size, flags, &device, &host_max);
+	outcome = request_check(size, flags, &device, &settings);
 	if (outcome == OUTCOME_SERVED)
 		outcome = prefault(ptr, size) ? OUTCOME_PREFAULTED : OUTCOME_NO_PREFAULT;
 	result = driver.host_register(ptr, size, flags);

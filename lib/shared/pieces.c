@@ -115,7 +115,7 @@ static int piece_fault(struct pieces *pieces, struct region *piece, bool urgent,
 		.addr = (char *)start,
 		.size = round_up(piece->span.addr + piece->span.size, piece->span.grain) - start,
 		.offset = plan->offset + (start - plan->whole->span.addr),
-		.want_huge = backend_wants_huge(&plan->settings),
+		.want_huge = settings_want_huge(&plan->settings),
 		.in_use = true,
 		.urgent = urgent,
 		.interleave =
