@@ -242,13 +242,6 @@ static const struct source_ops device_ops = {
 	.destroy = device_destroy,
 };
 
-static bool device_has(const struct device *device, CUdevice_attribute attribute)
-{
-	int value = 0;
-
-	return !cuda.device_attribute(&value, attribute, device->ordinal) && value;
-}
-
 static int device_open_vmm(struct device *device)
 {
 	struct vmm_config config = {
@@ -262,10 +255,11 @@ static int device_open_vmm(struct device *device)
 	int err;
 
 	/* So that NCCL and GPUDirect can register it, as they can memory from cudaMalloc(). */
-	config.prop.allocFlags.gpuDirectRDMACapable =
-		device_has(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+	config.prop.allocFlags.gpuDirectRDMACapable = cuda_device_has(
+		device->ordinal, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
 	/* So that it can be sent to other processes. Asking for that costs nothing. */
-	if (device_has(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED))
+	if (cuda_device_has(device->ordinal,
+			    CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED))
 		config.prop.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 	err = cuda_check(cuda.mem_granularity(&granularity, &config.prop, CU_MEM_ALLOC_GRANULARITY_MINIMUM), "cuMemGetAllocationGranularity") ?:
 		      cuda_check(cuda.device_total(&total, device->ordinal), "cuDeviceTotalMem");
@@ -297,7 +291,8 @@ int device_create(int ordinal, const struct settings *settings, struct source **
 
 	err = cuda_context_get(ordinal, &device->ctx);
 	has_vmm = !err && cuda.has_vmm &&
-		  device_has(device, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+		  cuda_device_has(device->ordinal,
+				  CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
 	if (has_vmm)
 		err = device_open_vmm(device);
 	if (err) {

@@ -261,6 +261,13 @@ int cuda_likely_device(void)
 	return MAX(device, 0);
 }
 
+bool cuda_device_has(int device, CUdevice_attribute attribute)
+{
+	int value = 0;
+
+	return !cuda.device_attribute(&value, attribute, device) && value;
+}
+
 int cuda_device_node(int device)
 {
 	uint64_t node;

@@ -70,6 +70,8 @@ bool cuda_device_is_active(int device);
 /* The caller's device, else the first that has a context, else 0. Creates no context. */
 int cuda_likely_device(void);
 
+bool cuda_device_has(int device, CUdevice_attribute attribute);
+
 /* The NUMA node that the device is attached to, or -1. */
 int cuda_device_node(int device);
 

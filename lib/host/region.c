@@ -117,13 +117,20 @@ void region_empty(struct region *region)
 	store_release(region->store, region->claim);
 }
 
+/* Returns whether the pages now stay in memory. */
 static bool region_lock(struct host *host, const struct region *region)
 {
 	struct rlimit limit = { 0 };
 
 	/* Only ordinary pages can be swapped out. */
-	if (region->store->kind != STORE_SHMEM ||
-	    !mlock((void *)region->span.addr, region->span.size))
+	if (region->store->kind != STORE_SHMEM)
+		return true;
+	/* Registering locks them, unless the GPU can follow them wherever the kernel puts them. */
+	if (region->registered)
+		return !cuda_device_has(
+			host->device,
+			CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES);
+	if (!mlock((void *)region->span.addr, region->span.size))
 		return true;
 	getrlimit(RLIMIT_MEMLOCK, &limit);
 	error_errno("mlock");
@@ -147,7 +154,7 @@ int region_pin(struct host *host, struct region *region, bool urgent, struct obt
 		return err;
 	region->registered = ctx;
 	obtained->registered = ctx;
-	obtained->locked = ctx || region_lock(host, region);
+	obtained->locked = region_lock(host, region);
 	host->huge_bytes += region->huge_bytes;
 	return 0;
 }

@@ -16,6 +16,7 @@
  *   FAKE_CUDA_NO_VMM=1           devices lack virtual memory management
  *   FAKE_CUDA_NO_PEER=1          devices cannot reach each other
  *   FAKE_CUDA_NO_CTX_EVENT=1     dlsym() finds no cuCtxRecordEvent
+ *   FAKE_CUDA_HOST_PAGE_TABLES=1 devices say that they use the CPU's page tables
  *   FAKE_CUDA_STALL=1            see fake_cuda_hold()
  *   FAKE_CUDA_HANG_MS=N          a longer wait for held work is a violation; default 20000
  *   FAKE_CUDA_FAIL=SYMBOL:NTH[:ERROR]  as fake_cuda_fail()

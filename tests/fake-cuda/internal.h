@@ -36,7 +36,7 @@ enum symbol {
 
 struct switches {
 	uint64_t devices, memory, register_max, no_vmm, no_peer, no_ctx_event, stall, hang_ms;
-	uint64_t strict;
+	uint64_t host_page_tables, strict;
 };
 
 extern struct switches switches;

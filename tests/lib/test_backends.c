@@ -195,6 +195,26 @@ static void without_madv_collapse_pages_are_small_and_it_says_so_once(void **sta
 	pool_expect_refusal("backend:thp", "huge");
 }
 
+static void a_mincore_that_always_says_yes_does_not_make_pages_count_as_huge(void **state)
+{
+	need_no_reserved_pages();
+	syscall_fake_residence();
+	for (int can_collapse = 1; can_collapse >= 0; can_collapse--) {
+		struct pinned_pool *pool = host_pool(NULL);
+
+		if (!can_collapse) {
+			syscall_forget_advice(MADV_COLLAPSE);
+			syscall_forget_advice(MADV_HUGEPAGE);
+		}
+		block_new(pool, SIZE);
+		assert_cmp(stats_of(pool).huge_bytes, <=,
+			   os_field("/proc/self/smaps_rollup", "ShmemPmdMapped:"));
+		if (can_collapse && os_has_shared_thp())
+			assert_cmp(stats_of(pool).huge_bytes, ==, SIZE);
+		assert_ok(pinned_pool_destroy(pool));
+	}
+}
+
 static void without_madv_populate_write_pages_are_still_resident(void **state)
 {
 	syscall_forget_advice(MADV_POPULATE_WRITE);
@@ -260,6 +280,30 @@ static void unregistered_memory_is_locked_where_the_limit_allows(void **state)
 	assert_cmp(log_count(PINNED_LOG_WARNING, "lock"), ==, 1);
 }
 
+static void memory_is_not_locked_for_a_gpu_that_uses_the_hosts_page_tables(void **state)
+{
+	struct pinned_stats stats;
+
+	fake_cuda_set("FAKE_CUDA_HOST_PAGE_TABLES", 1);
+	stats = pool_exercise("backend:pages");
+	assert_true(stats.registered);
+	assert_false(stats.locked);
+	assert_cmp(log_count(PINNED_LOG_WARNING, ""), ==, 0);
+}
+
+static void each_pool_warns_once_of_a_fallback(void **state)
+{
+	syscall_fail_from("mlock", 1, ENOMEM);
+	for (unsigned int pools = 1; pools <= 2; pools++) {
+		struct pinned_pool *pool = host_pool("cuda:off,backend:pages");
+
+		block_new(pool, SIZE);
+		block_new(pool, SIZE);
+		assert_cmp(log_count(PINNED_LOG_WARNING, "mlock"), ==, pools);
+		assert_ok(pinned_pool_destroy(pool));
+	}
+}
+
 static void pages_are_on_the_node_that_stats_name(void **state)
 {
 	struct pinned_pool *pool;
@@ -317,6 +361,19 @@ static void workers_persist_and_leave_the_callers_affinity_alone(void **state)
 	assert_ok(pinned_pool_destroy(pool));
 }
 
+static void lowering_threads_leaves_the_other_workers_idle(void **state)
+{
+	struct pinned_pool *pool = host_pool("threads:4,cuda:off,backend:pages");
+
+	block_new(pool, 32 * MIB);
+	assert_ok(pinned_pool_set(pool, "threads:1"));
+	syscalls_reset();
+	block_new(pool, 64 * MIB);
+	assert_cmp(syscall_peak_threads("madvise"), ==, 1);
+	assert_cmp(stats_of(pool).threads, ==, 4);
+	assert_ok(pinned_pool_destroy(pool));
+}
+
 static void without_threads_the_caller_does_the_work(void **state)
 {
 	struct pinned_pool *pool = host_pool("threads:4");
@@ -356,14 +413,18 @@ int main(void)
 		fake_test(a_block_that_the_driver_will_not_register_comes_from_the_driver),
 		fake_test(so_does_a_block_whose_view_it_will_not_register),
 		fake_test(without_madv_collapse_pages_are_small_and_it_says_so_once),
+		fake_test(a_mincore_that_always_says_yes_does_not_make_pages_count_as_huge),
 		fake_test(without_madv_populate_write_pages_are_still_resident),
 		fake_test(without_a_gpu_memory_is_resident_and_not_registered),
 		fake_test(cuda_off_never_calls_the_driver_and_ignores_streams),
 		fake_test(unregistered_memory_is_locked_where_the_limit_allows),
+		fake_test(memory_is_not_locked_for_a_gpu_that_uses_the_hosts_page_tables),
+		fake_test(each_pool_warns_once_of_a_fallback),
 		fake_test(pages_are_on_the_node_that_stats_name),
 		fake_test(a_gpu_with_no_node_gets_one_that_exists),
 		fake_test(a_machine_with_one_node_needs_no_numa_call),
 		fake_test(workers_persist_and_leave_the_callers_affinity_alone),
+		fake_test(lowering_threads_leaves_the_other_workers_idle),
 		fake_test(without_threads_the_caller_does_the_work),
 		fake_test(backends_have_the_names_that_settings_use),
 	};

@@ -50,11 +50,12 @@ enum call_id {
 
 /* Fails the calls numbered first to last. */
 static struct call {
-	_Atomic uint64_t count, first, last;
+	_Atomic uint64_t count, first, last, inside, peak;
 	atomic_int error;
 } calls[CALL_ANY + 1];
 
 static _Atomic uint64_t failures, forgotten_advice;
+static atomic_bool residence_faked;
 
 /* Relaxed throughout, or the counting would hide the library's races from TSan. */
 #define peek(variable) atomic_load_explicit(&(variable), memory_order_relaxed)
@@ -82,10 +83,33 @@ static int advice_known(int advice)
 	return advice < 64 && peek(forgotten_advice) >> advice & 1 ? -1 : advice;
 }
 
-#define CALL_WRAPPER(name, type, failure, parameters, arguments)           \
-	static type wrap_##name parameters                                 \
-	{                                                                  \
-		return call_fails(CALL_##name) ? failure : name arguments; \
+static int mincore_answer(void *addr, size_t size, unsigned char *pages)
+{
+	int result = mincore(addr, size, pages);
+
+	if (!result && peek(residence_faked))
+		memset(pages, 1, round_up(size, getpagesize()) / getpagesize());
+	return result;
+}
+#define mincore(addr, size, pages) mincore_answer(addr, size, pages)
+
+static void call_enter(struct call *call)
+{
+	uint64_t inside = atomic_fetch_add_explicit(&call->inside, 1, memory_order_relaxed) + 1;
+
+	if (inside > peek(call->peak))
+		atomic_store_explicit(&call->peak, inside, memory_order_relaxed);
+}
+
+#define CALL_WRAPPER(name, type, failure, parameters, arguments)                                \
+	static type wrap_##name parameters                                                      \
+	{                                                                                       \
+		type result;                                                                    \
+                                                                                                \
+		call_enter(&calls[CALL_##name]);                                                \
+		result = call_fails(CALL_##name) ? failure : name arguments;                    \
+		atomic_fetch_sub_explicit(&calls[CALL_##name].inside, 1, memory_order_relaxed); \
+		return result;                                                                  \
 	}
 CALLS(CALL_WRAPPER)
 
@@ -157,9 +181,11 @@ void syscalls_reset(void)
 	for (int id = 0; id <= CALL_ANY; id++) {
 		calls[id].last = 0;
 		calls[id].count = 0;
+		calls[id].peak = 0;
 	}
 	failures = 0;
 	forgotten_advice = 0;
+	residence_faked = false;
 }
 
 const char *syscall_name(unsigned int index)
@@ -175,6 +201,11 @@ uint64_t syscall_count(const char *name)
 uint64_t syscalls_failed(void)
 {
 	return failures;
+}
+
+uint64_t syscall_peak_threads(const char *name)
+{
+	return call_named(name)->peak;
 }
 
 static void call_arm(struct call *call, unsigned int nth, uint64_t times, int error)
@@ -198,4 +229,9 @@ void syscall_fail_from(const char *name, unsigned int nth, int error)
 void syscall_forget_advice(int advice)
 {
 	forgotten_advice |= (uint64_t)1 << advice;
+}
+
+void syscall_fake_residence(void)
+{
+	residence_faked = true;
 }

@@ -24,6 +24,9 @@ const char *syscall_name(unsigned int index);
 uint64_t syscall_count(const char *name);
 uint64_t syscalls_failed(void);
 
+/* The most threads that have been inside the call at once. */
+uint64_t syscall_peak_threads(const char *name);
+
 /* The @nth call from now (1 is the next) does nothing but fail with @error. 0 disarms. */
 void syscall_fail(const char *name, unsigned int nth, int error);
 
@@ -32,5 +35,8 @@ void syscall_fail_from(const char *name, unsigned int nth, int error);
 
 /* madvise() answers @advice with EINVAL, as a kernel that predates it does. */
 void syscall_forget_advice(int advice);
+
+/* mincore() calls every page resident, as it does under gVisor. */
+void syscall_fake_residence(void);
 
 #endif
