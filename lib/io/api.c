@@ -114,7 +114,7 @@ static int batch_start(struct pinned_io *io, const struct submission *sub)
 		err = io_order_submit(io, sub->stream, ctx);
 	if (err || io->order.active)
 		return err;
-	/* With no stream to keep the order, as without CUDA, finishing here keeps it. */
+	/* If the stream cannot order the batch, as without CUDA, it must finish in this call. */
 	return batch_start_plain(io, sub->blocking || (sub->flags & PINNED_IO_STREAM));
 }
 
@@ -265,8 +265,9 @@ static bool file_holds(int fd, uint64_t offset, size_t size)
 }
 
 /*
- * A small read into host memory is one pread; device memory makes that fail,
- * harmlessly. The second check catches a truncation, which can leave zeros.
+ * Tries a small read as a single pread(). If @dst is device memory that fails harmlessly, and the
+ * caller takes the usual path. The size is checked again afterwards, because a read that races with
+ * a truncation can succeed and return zeros.
  */
 static bool read_small(int fd, uint64_t offset, size_t size, void *dst)
 {

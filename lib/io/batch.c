@@ -44,7 +44,7 @@ static int range_check(const struct pinned_io *io, const struct io_file *file,
 	    range->size > UINTPTR_MAX - (uintptr_t)range->data)
 		return error_set(EINVAL, "%zu bytes at offset %" PRIu64 " overflow", range->size,
 				 range->offset);
-	/* The stream's earlier work may be what writes the file. */
+	/* In stream order the file may still grow, since earlier work may be writing it. */
 	if (!io->write && !(io->flags & PINNED_IO_STREAM)) {
 		err = io_file_check_end(file, range->offset, range->size);
 		if (err)

@@ -37,7 +37,10 @@ static bool page_is_resident(char *map, uint64_t offset)
 	return state & 1;
 }
 
-/* Unlike cachestat(), this sees through overlayfs. Returns the hits, or -1 if it cannot tell. */
+/*
+ * Returns how many of the samples are cached, or -1 if it cannot tell. It uses mincore(), which
+ * unlike cachestat() works through overlayfs.
+ */
 static int probe_mapping(const struct io_file *file)
 {
 	size_t size = MAX(file->size, file->end) + PAST_END;
@@ -46,7 +49,10 @@ static int probe_mapping(const struct io_file *file)
 
 	if (map == MAP_FAILED)
 		return -1;
-	/* Of a file that we could not write, the kernel calls every page resident. */
+	/*
+	 * If we may not write to the file, the kernel reports every page as resident. A page past
+	 * the end of the file shows whether it is doing that.
+	 */
 	if (!page_is_resident(map, size - 1)) {
 		hits = 0;
 		for (unsigned int i = 0; i < file->sample_count; i++)
@@ -64,7 +70,10 @@ static long thread_blocks_read(void)
 	return usage.ru_inblock;
 }
 
-/* Second choice: a miss starts a read, which a fast disk may even finish in time to succeed. */
+/*
+ * The fallback, which tries non-blocking reads. A miss starts a read from the disk, and a fast disk
+ * may finish that in time to look like a hit. So it also checks that no block was read.
+ */
 static int probe_reads(const struct io_file *file)
 {
 	char byte;
@@ -80,7 +89,10 @@ static int probe_reads(const struct io_file *file)
 	return hits;
 }
 
-/* True also when there is no telling, since the page cache is the safer path. */
+/*
+ * Whether at least half of the samples are cached. If we cannot tell, it returns true, since the
+ * page cache is the safer path.
+ */
 bool io_cache_holds(const struct io_file *file)
 {
 	int hits = probe_mapping(file);

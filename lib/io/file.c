@@ -119,7 +119,10 @@ static bool file_is_locked(int fd)
 	return !fcntl(fd, F_OFD_GETLK, &lock) && lock.l_type != F_UNLCK;
 }
 
-/* Opens the file with O_DIRECT the other way, since a dup() would share the caller's flags. */
+/*
+ * Opens the file again, with O_DIRECT if the caller's descriptor lacks it and without if it has it.
+ * dup() would not do, since the copy would share the caller's flags.
+ */
 static int file_reopen(const struct io_file *file, bool write)
 {
 	int flags = (write ? O_WRONLY : O_RDONLY) | O_CLOEXEC |
@@ -200,7 +203,9 @@ static bool file_wants_direct(struct pinned_io *io, struct io_file *file)
 	return !file->cached;
 }
 
-/* The caller chose O_DIRECT. A second, buffered descriptor serves a write's edges and any refusal.
+/*
+ * The caller's descriptor has O_DIRECT. We open a buffered one too, for the unaligned ends of a
+ * write and in case a direct request is refused.
  */
 static void file_keep_direct(struct pinned_io *io, struct io_file *file)
 {
@@ -233,7 +238,10 @@ void io_files_choose(struct pinned_io *io)
 	}
 }
 
-/* Sends every file through the page cache. False, changing nothing, if one cannot go. */
+/*
+ * Switches every file to the page cache. If one has no buffered descriptor, it changes nothing and
+ * returns false.
+ */
 bool io_files_avoid_direct(struct pinned_io *io)
 {
 	struct io_file *file;

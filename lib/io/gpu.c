@@ -66,7 +66,10 @@ bool io_memory_is_pinned(const void *ptr)
 	return !allocation_query(ptr, &found) && found.type == CU_MEMORYTYPE_HOST;
 }
 
-/* Mapped and pooled memory has no context: use the current one if it is on that device. */
+/*
+ * Memory from cuMemMap() or a CUDA memory pool belongs to no context. For that, use the current
+ * context if it is on the same device, and else the device's primary one.
+ */
 static int target_choose_context(struct io_target *target)
 {
 	CUdevice current, wanted;
@@ -119,7 +122,10 @@ static int range_check_device_end(const struct io_range *range, const struct all
 			 range->size, (void *)range->data);
 }
 
-/* @known is the previous range's allocation, which records usually share. */
+/*
+ * Sets the range's target. @known holds the previous range's allocation, which usually saves asking
+ * the driver again.
+ */
 static int range_locate(struct pinned_io *io, struct io_range *range, struct allocation *known)
 {
 	int err = 0;
@@ -151,7 +157,10 @@ int io_targets_find(struct pinned_io *io, CUcontext preferred)
 	return err;
 }
 
-/* Streams last one batch, because a context may be destroyed between two. */
+/*
+ * Creates a stream for each target. Streams are not kept for the next batch, because their context
+ * may be destroyed before then.
+ */
 int io_targets_open(struct pinned_io *io)
 {
 	struct cuda_scope scope;
@@ -204,7 +213,10 @@ static int copy_enqueue(const struct copy *copy, bool write, CUstream stream)
 			  "copying to the device");
 }
 
-/* Queues the job's copies, as one where pieces lie side by side at both ends. */
+/*
+ * Queues the job's copies. Pieces that are adjacent both on the device and in the staging buffer
+ * share one copy.
+ */
 int io_copy_enqueue(const struct io_job *job, CUstream stream)
 {
 	struct io_walk walk = io_walk_start(job);

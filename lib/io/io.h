@@ -1,13 +1,16 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * The file loader. A batch's ranges are cut into pieces, one system call each,
- * and the pieces are grouped into jobs of at most one staging buffer. Workers
+ * The file loader. A batch is a list of ranges. The ranges are cut into pieces, each of which takes
+ * one system call, and the pieces are grouped into jobs that fit in one staging buffer. Workers
  * take jobs from the running batches in turn, transfer them and complete them.
- * The files are declared below from the bottom up: each calls only earlier ones.
  *
- * The engine's lock guards the work queues, the staging, the flushes and the changing
- * part of every batch. The rings have a lock of their own. Neither is taken under the
- * other, nor held across I/O, CUDA or a call into the pool.
+ * The staging buffers are pinned memory that data passes through when it cannot go straight to its
+ * place. An engine holds the buffers, the workers and the rest of the loader's state for one pool.
+ * The functions below are grouped by file, and each file calls only earlier ones.
+ *
+ * The engine's lock guards the work queues, the staging, the flushes and the changing part of every
+ * batch. The rings have a lock of their own. Neither is taken under the other, nor held across I/O,
+ * CUDA or a call into the pool.
  */
 #ifndef PINNED_IO_IO_H
 #define PINNED_IO_IO_H
@@ -27,7 +30,7 @@
 
 /* Satisfies O_DIRECT on nearly every device; the others refuse it and are read buffered. */
 #define IO_ALIGN ((size_t)4096)
-/* Below this, neither O_DIRECT nor a second thread repays its cost. */
+/* Below this size, O_DIRECT and a second thread both cost more than they save. */
 #define IO_SMALL (256 * KIB)
 
 /* With smaller buffers, the workers queue for the driver's lock. */
@@ -45,10 +48,10 @@ struct io_file {
 	struct io_file *next_in_bucket;
 	int fd; /* the caller's */
 	int flags;
-	int direct_fd; /* one of these two is @fd; the other is ours, or -1 */
+	int direct_fd; /* one of these two is @fd; we opened the other, or it is -1 */
 	int buffered_fd;
 	bool storage; /* a regular file or a block device */
-	bool direct; /* what the plan assumes, fixed before the first job */
+	bool direct; /* pieces are cut for O_DIRECT; fixed before the first job */
 	bool cached;
 	bool empty; /* a regular file with next to no data, whatever its size */
 	char *holes; /* see holes.c */
@@ -57,7 +60,7 @@ struct io_file {
 	uint64_t end; /* of the batch's furthest range */
 	uint64_t bytes; /* in all the batch's ranges */
 
-	/* Offsets spread over those bytes, at which the page cache is probed. */
+	/* Offsets at which the page cache is probed, spread evenly over the batch's ranges. */
 	uint64_t samples[IO_MAX_SAMPLES];
 	uint64_t sampled_bytes;
 	unsigned int sample_count;
@@ -70,7 +73,7 @@ struct io_file {
 	int flush_error;
 };
 
-/* A context that owns some of a batch's device memory. */
+/* A target is a CUDA context that owns some of a batch's device memory. */
 struct io_target {
 	struct io_target *next;
 	CUcontext ctx;
@@ -87,9 +90,11 @@ struct io_range {
 	char *data;
 	uint64_t offset;
 	size_t size;
-	bool same_allocation; /* as the range before it, so one copy may span both */
+	/* In the same allocation as the range before it, so one copy may cover both. */
+	bool same_allocation;
 };
 
+/* A place in a batch: the index of a range, and a byte within that range. */
 struct io_cursor {
 	size_t range;
 	size_t position;
@@ -129,6 +134,7 @@ struct io_job {
 	bool staged;
 };
 
+/* An iterator over the pieces of a job. */
 struct io_walk {
 	const struct pinned_io *io;
 	struct io_cursor cursor;
@@ -161,7 +167,10 @@ struct io_order {
 	bool abandoned; /* at exit: the stream may yet report, so the batch is never freed */
 };
 
-/* Each is added to a batch's reason once. From IO_NOTE_NO_DIRECT on, they are fallbacks. */
+/*
+ * The notes that make up a batch's reason. Each is added at most once. Those from IO_NOTE_NO_DIRECT
+ * on are fallbacks.
+ */
 enum io_note {
 	IO_NOTE_ASKED,
 	IO_NOTE_ASKED_NO_URING,
@@ -195,7 +204,7 @@ struct pinned_io {
 	unsigned int staging_share; /* buffers it asked for; nonzero while it uses the staging */
 	unsigned int *staging_demand; /* the staging's count that includes that share */
 
-	/* Keeps buffered writes apart from direct ones, which the kernel does not. */
+	/* Stops buffered and direct writes from running at once, which the kernel would allow. */
 	pthread_rwlock_t write_lock;
 	atomic_bool no_uring;
 	atomic_int error;

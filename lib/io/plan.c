@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT
 /*
- * Cuts ranges into pieces and jobs. The result depends only on what is fixed at
- * submission, so it is never stored: whoever walks a job gets the same pieces.
+ * Cuts ranges into pieces, and groups those into jobs. The pieces are never stored. They depend
+ * only on what is fixed at submission, so each walk over a job computes the same ones again.
  */
 #include "io/io.h"
 
@@ -39,8 +39,9 @@ static void piece_cut_buffered(struct io_piece *piece, size_t left, size_t room)
 }
 
 /*
- * Whether the range is an O_DIRECT body between two buffered edges. A write
- * cannot be padded, and a read that lands in place then needs no staging.
+ * Whether to cut the range into an aligned body, which uses O_DIRECT, and unaligned ends, which use
+ * the page cache. Writes need that, because they cannot be padded to whole blocks. Reads into host
+ * memory gain from it if the body's address is aligned too, since they then need no staging.
  */
 static bool range_has_body(const struct io_range *range, bool write)
 {

@@ -25,7 +25,10 @@ void io_batch_note(struct pinned_io *io, enum io_note note, const char *format, 
 	io_unlock(io->engine);
 }
 
-/* Logs fallbacks that are new to the pool. Not for workers: the callback could block them. */
+/*
+ * Logs the fallbacks that this pool has not logged before. Workers must not call this, since the
+ * user's log callback could block them.
+ */
 void io_batch_log(struct pinned_io *io)
 {
 	struct io_engine *engine = io->engine;

@@ -50,7 +50,10 @@ static int ring_open(struct io_ring **result)
 	return 0;
 }
 
-/* Waiting is safe: a ring is held only across I/O. Fails only if there is no ring at all. */
+/*
+ * Takes an idle ring, opens a new one, or waits for one. Waiting cannot deadlock, since a ring is
+ * held only during I/O. This fails only if there are no rings and none can be opened.
+ */
 static int ring_borrow(struct io_rings *rings, struct io_ring **ring)
 {
 	int err = 0;

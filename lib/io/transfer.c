@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: MIT
 /*
- * Moves a job's pieces between files and host memory. A ring gets the first
- * try where many requests at once help. Whatever it leaves undone, for any
- * reason, is finished with pread or pwrite, so errors are judged in one place.
+ * Moves a job's pieces between files and host memory. Where it helps to have many requests in
+ * flight, io_uring tries them first. Whatever that leaves undone, for any reason, is finished with
+ * pread() or pwrite(). So only the errors of those two calls need handling.
  */
 #include <errno.h>
 #include <inttypes.h>
@@ -65,7 +65,10 @@ static ssize_t piece_call(struct io_job *job, const struct io_piece *piece, bool
 	return moved;
 }
 
-/* Some file systems accept the flag and refuse the call; some memory cannot be pinned. */
+/*
+ * Switches the file to the page cache, if @code may mean that O_DIRECT is at fault. Some file
+ * systems accept the flag and then refuse the I/O, and some memory cannot be pinned for it.
+ */
 static bool direct_give_up(struct pinned_io *io, struct io_file *file, int code)
 {
 	if (file->buffered_fd < 0 ||
@@ -105,7 +108,10 @@ static int piece_finish(struct io_job *job, const struct io_piece *piece, size_t
 	return 0;
 }
 
-/* Cached data is a memcpy, which a ring would only make on this same thread. */
+/*
+ * Returns the descriptor to use with io_uring, or -1 if a ring would not help. Reading cached data,
+ * for example, is only a memcpy(), which a ring would do on this same thread.
+ */
 static int piece_ring_descriptor(const struct io_job *job, const struct io_piece *piece)
 {
 	const struct io_file *file = piece->range->file;

@@ -22,7 +22,10 @@ void io_queue_add_locked(struct io_queue *queue, struct pinned_io *io)
 		pthread_cond_signal(&queue->work);
 }
 
-/* The next job needs a buffer. In stream order that is its slot, once the last user is done. */
+/*
+ * Whether a staging buffer is ready for the batch's next job. In stream order each job has a fixed
+ * buffer, its slot, and must wait until the job that had it before is done.
+ */
 static bool buffer_is_ready_locked(const struct pinned_io *io)
 {
 	const struct io_order *order = &io->order;
@@ -125,7 +128,10 @@ static bool worker_step_locked(struct worker *worker, struct io_job *job)
 	return true;
 }
 
-/* A batch that is ready and has no job to give waits for its stream, which wakes nobody. */
+/*
+ * Waits for work. If a batch in the ready list has no job to give, it is waiting for its stream. A
+ * stream cannot signal us, so one worker then polls.
+ */
 static void queue_wait_locked(struct io_queue *queue)
 {
 	if (list_empty(&queue->ready) || queue->polling) {

@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: MIT
 /*
- * The DataLoader's copy, private to the wheel. A batch is far larger than the
- * caches and is read next by the GPU, but libc sees one sample at a time and
- * copies it through them, which reads every destination line before writing it.
+ * The copy with which the DataLoader stacks samples. It is private to the wheel.
+ *
+ * A batch is far larger than the CPU's caches, and the GPU reads it next, so it is best written
+ * with stores that bypass the caches. memcpy() sees only one sample at a time, and so uses ordinary
+ * stores, which read every destination line before they write it.
  */
 #include <stddef.h>
 #include <stdint.h>

@@ -27,7 +27,10 @@ def device_pair(gpu: int | None) -> tuple[int, int]:
 
 
 def host_capsule(owner: object, **options: Any) -> Any:
-    """`owner` has an `__array_interface__`. Older NumPy knows fewer options, so none is added."""
+    """Exports `owner`, which has an `__array_interface__`.
+
+    Only the caller's options are passed on, since older NumPy refuses those that it does not know.
+    """
     return np.asarray(owner).__dlpack__(**options)
 
 

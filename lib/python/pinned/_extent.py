@@ -14,8 +14,8 @@ _NOT_CONTIGUOUS = "the memory must be contiguous, in C order"
 class Extent(NamedTuple):
     address: int
     size: int
-    owner: object  # may be all that holds the memory
-    stream: int | None = None  # whose queued work comes first
+    owner: object  # keep this while the bytes are in use, since it may be a temporary copy
+    stream: int | None = None  # a stream whose queued work must finish first
 
 
 def _is_contiguous(shape: Sequence[int], strides: Sequence[int] | None, step: int) -> bool:
@@ -47,7 +47,8 @@ def _host_array(memory: Any, changing: bool) -> Any:
     array = np.asarray(memory if is_array else memoryview(memory))
     if array.dtype.hasobject:
         raise ValueError("an array of Python objects cannot be read or written")
-    # A view of a copy owns no data either, but the next one is somewhere else.
+    # `owndata` misses an object that gives NumPy a view of a temporary copy. But converting such an
+    # object a second time gives different memory.
     copied = changing and is_array and array.size and not np.may_share_memory(array, memory)
     if copied or (array is not memory and array.flags.owndata):
         raise ValueError(f"a {type(memory).__name__} does not expose its own memory")
@@ -55,7 +56,7 @@ def _host_array(memory: Any, changing: bool) -> Any:
 
 
 def extent_of(memory: Any, *, changing: bool) -> Extent:
-    """Unless the caller is `changing` them, the bytes may be those of a copy in C order."""
+    """Finds the bytes of `memory`. Unless the caller is `changing` them, they may be a copy's."""
     torch = sys.modules.get("torch")
     if torch and isinstance(memory, torch.Tensor):
         return _tensor_extent(torch, memory, changing)

@@ -21,7 +21,8 @@ from ._transfers import Transfers, one_range, read_flags
 
 _SMALL = 256 << 10  # the loader uses the page cache for less, whatever the file
 
-# Python's own layers over a file, which pass its bytes through, and the layer below each.
+# Python's own file wrappers, which leave the bytes unchanged, each with the attribute that holds
+# what it wraps.
 _LAYERS: dict[type, str] = {
     io.BufferedRandom: "raw",
     io.BufferedReader: "raw",
@@ -30,7 +31,7 @@ _LAYERS: dict[type, str] = {
     tempfile.SpooledTemporaryFile: "_file",
     tempfile._TemporaryFileWrapper: "file",
 }
-# The modules of Python's own readers that unpack, for which the file's bytes would be wrong.
+# The modules of Python's decompressing readers. Their descriptors give the compressed bytes.
 _UNPACKERS = ("gzip", "bz2", "lzma", "compression")
 
 _Memory = TypeVar("_Memory")
@@ -44,7 +45,11 @@ File = str | bytes | os.PathLike[str] | int | _OpenFile
 
 
 def _open_file_descriptor(file: Any, writing: bool) -> int:
-    """An unknown wrapper may be read through, but a write past it could corrupt the file."""
+    """Returns an open file's descriptor, unless using that would bypass a change to the bytes.
+
+    A wrapper that we do not know is accepted for reading. It is refused for writing, where a wrong
+    guess would corrupt the file.
+    """
     fd: int = file.fileno()
     layer = file
     while type(layer) in _LAYERS:

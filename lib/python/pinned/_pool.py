@@ -130,7 +130,7 @@ class Pool:
         _lib.pool_reset_peaks(self._handle)
 
     def memory(self) -> tuple[int, int]:
-        """The bytes that the machine or GPU could still give, and has in all, within the cap."""
+        """The free and total bytes of the machine or the GPU, both limited by the pool's cap."""
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         _lib.pool_memory(self._handle, free, total)
         return free.value, total.value
@@ -143,7 +143,10 @@ def _pool_destroy(handle: int) -> None:
 
 
 def host_pools_watch(watcher: Callable[[int, bool], None]) -> None:
-    """Calls `watcher(handle, alive)` for each host `Pool`, present or future, and at its end."""
+    """Calls `watcher(handle, alive)` for every host `Pool`: as it is made, and as it is destroyed.
+
+    Pools that already exist are reported at once.
+    """
     _watchers.append(watcher)
     for reference in _host_pools.valuerefs():
         if pool := reference():
@@ -200,7 +203,7 @@ class Block:
         return capsule
 
     def _hand_to(self, stream: int) -> None:
-        """Ends the work known to use the block, and keeps it from reuse while `stream` may."""
+        """Waits for the block's known work, and records that `stream` may use it from now on."""
         if self._stream is not None and (_stream_handle(self._stream) or _LEGACY_STREAM) != stream:
             self.record_work(self._stream)
         _lib.wait(self.pool._handle, self.ptr, -1)

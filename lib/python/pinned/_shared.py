@@ -18,8 +18,9 @@ from ._array import Shape, layout_check
 from ._dlpack import bytes_interface, device_pair, host_capsule
 from ._pool import Pool, host_pool
 
-_WAIT_SLICE_MS = 100  # between two looks for Ctrl-C
+_WAIT_SLICE_MS = 100  # how often a wait checks for Ctrl-C
 
+# Regions that could not be closed yet, because a CUDA graph still uses them.
 _in_graphs: list[tuple[int, Pool | None]] = []
 
 
@@ -61,12 +62,14 @@ class SharedRegion:
         mode: int = 0o600,
         pool: Pool | None = None,
     ) -> "SharedRegion":
-        """The region called `name`, which keeps its contents until it is unlinked.
+        """Opens the region called `name`, which keeps its contents until it is unlinked.
 
-        Given a `size`, it is made if need be. `record` promises that no copy to or from a GPU
-        crosses a multiple of that many bytes. With `background` the call returns before the region
-        is pinned. `interleave` spreads a new region over the NUMA nodes, and a `mode` of 0o660
-        admits its creator's group. Another member gives that mode too, or no size.
+        If you give a `size`, a missing region is created. `record` promises that no copy to or from
+        a GPU crosses a multiple of that many bytes. With `background`, the call returns before the
+        region is pinned. `interleave` spreads a new region over the NUMA nodes.
+
+        A `mode` of 0o660 lets the creator's group open the region. Other members must then give
+        that mode too, or no size.
         """
         _lib.text(name, "a region's name")
         region = cls.__new__(cls)
@@ -78,7 +81,7 @@ class SharedRegion:
 
     @staticmethod
     def unlink(name: str, *, pool: Pool | None = None) -> None:
-        """Removes the name. The pages go with the last process that has the region open."""
+        """Removes the name. The memory is freed once no process has the region open."""
         _lib.shared_unlink(host_pool(pool)._handle, _lib.text(name, "a region's name"))
 
     @classmethod
@@ -135,7 +138,7 @@ class SharedRegion:
 
     @property
     def label(self) -> str | None:
-        """What a named region holds, in its users' words; None until someone sets it."""
+        """A short text that all of a named region's processes see. None until one sets it."""
         return self._info().label.decode(errors="replace") or None
 
     @label.setter
@@ -143,7 +146,10 @@ class SharedRegion:
         _lib.shared_set_label(self._handle, None if label is None else _lib.text(label, "a label"))
 
     def wait(self, offset: int = 0, size: int | None = None, timeout: float | None = None) -> bool:
-        """Has a range, by default up to the end, pinned first. False after `timeout` seconds."""
+        """Moves a range to the front of the queue for pinning, and waits until it is pinned.
+
+        By default the range goes to the region's end. Returns False after `timeout` seconds.
+        """
         offset = _lib.unsigned(offset, "offset")
         size = max(self.size - offset, 0) if size is None else _lib.unsigned(size, "size")
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
@@ -170,14 +176,14 @@ class SharedRegion:
 
 
 def _positive(value: int | None, name: str) -> int:
-    """C takes 0 for None, but a 0 that was computed is a mistake."""
+    """Turns None into 0, as C expects. A real 0 is refused, since it is probably a mistake."""
     if value == 0:
         raise ValueError(f"{name} cannot be 0")
     return 0 if value is None else _lib.unsigned(value, name)
 
 
 def _options(record: int | None, interleave: bool, mode: int) -> _lib.SharedOptions:
-    """Always in the background, since only a wait made in Python can be interrupted."""
+    """Always asks for background pinning. Python then waits, where Ctrl-C can interrupt it."""
     return _lib.SharedOptions(
         ctypes.sizeof(_lib.SharedOptions),
         _positive(record, "record"),

@@ -34,9 +34,10 @@ os.register_at_fork(after_in_child=_gauge.cache_clear)
 
 
 def read_flags(direct: bool | None, size: int) -> int:
-    """By default, `size` bytes that fit in memory stay in the page cache for the next reader.
+    """Chooses the loader's flags for reading `size` bytes.
 
-    More than that would only push itself out, so the loader reads it directly unless it is cached.
+    By default, data that fits in memory goes through the page cache, where the next reader finds
+    it. Larger data would only evict itself, so the loader uses O_DIRECT unless it is cached.
     """
     if direct is not None:
         return _lib.IO_DIRECT if direct else _lib.IO_BUFFERED
@@ -44,9 +45,9 @@ def read_flags(direct: bool | None, size: int) -> int:
 
 
 class Transfers:
-    """Batches in flight. However the `with` block ends, Ctrl-C included, none outlasts it.
+    """Batches in flight. Leaving the `with` block, even by Ctrl-C, cancels those that still run.
 
-    `progress` is told each time how many more bytes have moved.
+    `progress` is called with the number of bytes that have moved since its last call.
     """
 
     def __init__(self, progress: Progress | None = None) -> None:

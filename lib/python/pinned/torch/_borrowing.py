@@ -48,7 +48,7 @@ def tensor_on(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -
 
 
 class Loan:
-    """A granted slot, filled from its start."""
+    """A slot that the main process has lent to this worker. It is filled from its start."""
 
     def __init__(self, slot: int, region: SharedRegion) -> None:
         self.slot = slot
@@ -66,11 +66,15 @@ class Loan:
 
 
 class _Token:
+    """Lives as long as one storage in a slot, which tells the loan whether tensors still use it."""
+
     def __init__(self, region: SharedRegion) -> None:
         self.region = region
 
 
 class Borrower:
+    """Gets the slots for one worker's batches, and gives back those that were not sent."""
+
     def __init__(self, end: socket.socket) -> None:
         self._end = end
         self._end.settimeout(_PARENT_CHECK_SECONDS)
@@ -78,7 +82,7 @@ class Borrower:
         self._regions: dict[int, SharedRegion] = {}
         self._recent: collections.deque[int] = collections.deque([0], _BATCHES_REMEMBERED)
         self._loans: list[Loan] = []  # of the batch being made
-        self._withheld: list[Loan] = []  # taken out of it, but still being copied from
+        self._withheld: list[Loan] = []  # taken out of this batch, but still being copied from
         self._aside: list[Loan] = []  # to be given back once no tensor here uses them
         self._unmapped: list[int] = []  # granted, but could not be mapped
         # What `empty` has made for this batch, by address, with its size.
@@ -104,7 +108,7 @@ class Borrower:
         return any(0 <= address - region.ptr < region.size for region in self._regions.values())
 
     def carve(self, size: int, then: int = 0) -> tuple[Loan, int]:
-        """Room for `size` bytes. A new slot also has room for the `then` bytes that follow."""
+        """Finds room for `size` bytes. If that takes a new slot, it asks for `then` bytes more."""
         size = aligned(size)
         loan = next((loan for loan in self._loans if loan.used + size <= loan.region.size), None)
         if loan is None:

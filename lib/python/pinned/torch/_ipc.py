@@ -31,7 +31,7 @@ def _received(handle: bytes) -> _Handle:
 
 
 def handles_mark() -> None:
-    """Makes the handles that PyTorch sends from now on bring the shim along."""
+    """Wraps the handles that PyTorch sends, so that unpickling one of ours loads the shim."""
     share: Any = torch.UntypedStorage._share_cuda_
 
     def share_marked(storage: torch.UntypedStorage) -> tuple[Any, ...]:

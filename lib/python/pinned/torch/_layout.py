@@ -14,7 +14,8 @@ import torch
 
 # A range begins at a multiple of this within its storage, which suits every dtype.
 _ALIGNMENT = 16
-# A range is sent whole, gaps included, while it is this small or this close to its elements' size.
+# A range is sent with its gaps if it is at most _SMALL_BYTES long, or at most _GAPS_FACTOR times
+# the size of its elements. Otherwise its tensors are compacted.
 _SMALL_BYTES = 16 << 10
 _GAPS_FACTOR = 4
 
@@ -75,9 +76,10 @@ def _overlaps_merge(ranges: list[_Range]) -> Iterator[_Range]:
 
 
 class Layout:
-    """The `pieces` to send for some plain tensors, and a view of them for each tensor.
+    """Lists the `pieces` of memory to send, and for each tensor a view into one of them.
 
-    `whole` gives, by address, the size of storages that cost nothing to send in full.
+    `whole` maps the address of a storage to its size, for those that are already in a slot and so
+    cost nothing to send in full.
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor], whole: dict[int, int]) -> None:

@@ -76,7 +76,7 @@ class SlotServer:
         return self._device is not None
 
     def start(self, workers: Sequence[BaseProcess]) -> None:
-        """Comes after the workers have started, so that they are not forked beside the thread."""
+        """Starts the thread. The workers must be running, so that no fork happens while it runs."""
         if self._thread:
             return
         self._workers = workers
@@ -120,7 +120,7 @@ class SlotServer:
         return False
 
     def _hang_up(self) -> None:
-        """Closing would not do, since forked workers hold copies of these sockets."""
+        """Shuts the sockets down. Closing would not do, since forked workers hold copies."""
         for end in self._ends:
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)

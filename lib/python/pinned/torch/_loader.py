@@ -1,10 +1,12 @@
 # SPDX-License-Identifier: MIT
-"""Makes PyTorch's DataLoader deliver its batches in shared, pinned memory.
+"""Makes PyTorch's DataLoader deliver its batches in slots: memory that is shared and pinned.
 
-Sampling, seeding, ordering and the workers' lives stay PyTorch's business, and the loader object
-is never copied or changed. Only its iterator's collate function is replaced: in a worker it writes
-the batch to a slot (`_packing`), and what it returns turns back into the batch as this process
-unpickles it (`_unpacking`). `_slots` owns the memory, and `_lending` hands it to the workers.
+PyTorch still does the sampling, seeding and ordering, and starts and stops the workers. The loader
+object is not copied or replaced. Only its iterator's collate function is swapped for ours.
+
+In a worker, that function writes the batch to a slot and returns a small description of it
+(`_packing`). Unpickling the description in this process rebuilds the batch (`_unpacking`). `_slots`
+owns the memory, and `_lending` hands it to the workers.
 """
 
 import functools
@@ -21,8 +23,8 @@ from ._stacking import PinningCollate
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
 
-# The private parts of PyTorch that workers and threads use. If a version lacks one, that has to
-# show before they start, while the loader can still run as it is.
+# Looks up the private parts of PyTorch that our workers and threads use. If a version lacks one, we
+# must find out before they start, while the loader can still run unchanged.
 _privates_find = operator.attrgetter(
     "_C.DisableTorchFunction",
     "_C._are_functorch_transforms_active",
@@ -40,10 +42,11 @@ _every_loader = False
 
 
 class _OurTimeout(float):
-    """Marks a loader as ours, in a way that survives being rebuilt.
+    """A `timeout` whose type marks a loader as ours, even after the loader has been rebuilt.
 
-    Frameworks such as accelerate replace a loader with a stock one that has the same arguments.
-    Of those, `timeout` is the one that programs least often inspect or save.
+    Frameworks such as accelerate replace a loader with a stock one that has the same arguments, so
+    the mark has to be in an argument. `timeout` is the one that programs least often inspect or
+    save.
     """
 
     def __new__(cls, seconds: float) -> Self:

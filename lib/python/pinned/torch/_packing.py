@@ -25,7 +25,8 @@ from ._unpacking import InSlot, Parcel, Place, tensor_at
 
 # Up to this much goes through PyTorch's pipe, which is quicker than asking for a slot.
 _INLINE_BYTES = 64 << 10
-# Packing only slows batches that hold no tensor. Until one does, few are looked at.
+# Packing only slows down a batch that has no tensors. So until we have seen a tensor, we pack just
+# the first few batches, and then one in this many.
 _LOOK_EVERY_BATCHES = 256
 
 
@@ -56,7 +57,7 @@ class _Splitter(ForkingPickler):
 
     @staticmethod
     def _subclass_reduce(tensor: torch.Tensor) -> Any:
-        """A subclass pickles as a plain tensor, a type and a state. The first is ours to send."""
+        """A subclass pickles as a plain tensor, a type and a state. We send the plain tensor."""
         reduced: Any = tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)  # type: ignore[no-untyped-call]
         if reduced[0] is torch._tensor._rebuild_from_type_v2:
             rebuild, kind, arguments, state = reduced[1]
@@ -79,6 +80,7 @@ class Packer:
         self._batches = 0
         self._seen_tensors = False
         stock = collate is data.default_collate or collate is data.default_convert
+        # For how many more batches to replace torch.stack, if none of them gains from it.
         self._patience = 0 if stock else FRUITLESS_BATCHES
 
     def __call__(self, samples: Any) -> Any:
@@ -113,9 +115,11 @@ class Packer:
         return True
 
     def _collate_and_split(self, samples: Any) -> tuple[list[Piece], dict[int, View]]:
-        """The last piece is the pickle. A stack's piece is owned by its loan, not by a tensor.
+        """Collates a batch. Returns its pieces, with the pickle last, and its tensors' views.
 
-        The batch dies on return, which shows what the collate function has kept of it.
+        A piece that was stacked in a slot is owned by its loan, not by a tensor. The batch is
+        therefore freed on return, and a tensor that still uses a slot afterwards must be one that
+        the collate function has kept.
         """
         with self._redirection.collating(watch_stack=self._patience > 0) as watched:
             batch = self._collate(samples)
@@ -134,7 +138,11 @@ class Packer:
         return [*layout.pieces, Piece(pickled.ctypes.data, pickled.size, pickled)], layout.views
 
     def _pieces_place(self, pieces: list[Piece]) -> list[Place]:
-        """Copies every piece that is not in a slot, or that this process can still reach."""
+        """Decides how each piece travels, and copies it there if need be.
+
+        A piece that is in a slot stays there, unless a tensor in this worker could still change
+        that slot.
+        """
         withheld = self._borrower.withhold_used()
         places: dict[int, Place] = {}
         inline, moving = 0, []

@@ -17,7 +17,7 @@ from torch.utils.data._utils import collate
 from ._borrowing import Borrower
 from ._stacking import LARGE_STACK_BYTES, stack_bytes, stack_into, stock_stack, stock_tensor_collate
 
-# Stacks are not freed before their batch is, so a function that makes many gets only a few.
+# A stack in a slot is not freed until its batch is, so only this many per batch go there.
 _STACKS_PER_BATCH = 32
 
 
@@ -116,7 +116,7 @@ class Redirection:
         )
 
     def _resizing_wrap(self) -> None:
-        """The result of `torch.stack` may grow, which a slot cannot: it then has to move out."""
+        """Wraps `resize_` and `resize_as_`, so that a tensor leaves its slot before it grows."""
         if self._resizing_wrapped:
             return
         self._resizing_wrapped = True
@@ -147,6 +147,6 @@ def _calls_are_observed() -> bool:
 
 def _outgrown_move(tensor: torch.Tensor, elements: int) -> None:
     storage, offset = tensor.untyped_storage(), tensor.storage_offset()
-    # A tensor is emptied so that `out=` may give it any size.
+    # Programs resize a tensor to nothing so that `out=` may then grow it, so move that one too.
     if not elements or (offset + elements) * tensor.itemsize > storage.nbytes():
         tensor.set_(storage.clone(), offset, tensor.shape, tensor.stride())  # type: ignore[no-untyped-call,call-overload,unused-ignore]

@@ -1,13 +1,13 @@
 # SPDX-License-Identifier: MIT
-"""The shared regions that batches travel in.
+"""Slots: the shared regions in which batches travel from the workers to the main process.
 
-A slot goes round in a circle, and only a worker that has been granted it may write to it:
+Each slot repeats this cycle, and only the worker that has been granted it may write to it:
 
     ready -> granted to a worker -> delivered -> tensors gone -> copies done -> ready
 
-Nobody waits for the user to drop a batch: when no slot is ready, a new one is made. A slot lasts
-as long as the loader that it was made for, because closing one stalls the GPU. Meanwhile it serves
-any loader, so idle loaders need none of their own.
+Nothing waits for the user to drop a batch: when no slot is ready, a new one is made. A slot lasts
+as long as the loader that it was made for, because closing one stalls the GPU. Meanwhile any loader
+may use it, so idle loaders need none of their own.
 """
 
 import itertools
@@ -27,7 +27,8 @@ _COPY_WAIT_MS = 20
 _OUT_OF_MEMORY_WAIT_MS = 1000
 
 _serial = itertools.count(1)
-# Taken only to choose a slot. Finalizers give slots back at any moment, so that needs no lock.
+# Held only while choosing a slot. Giving one back takes no lock, because finalizers do that, and
+# they can run at any moment.
 _lock = threading.Lock()
 _slots: "weakref.WeakValueDictionary[int, Slot]" = weakref.WeakValueDictionary()
 
@@ -44,7 +45,7 @@ class Slot(SharedRegion):
         super().__init__(_size_class(size), pool=self._pool)
         self.id = next(_serial)
         self.pinned = pinned
-        self.returned = 0  # 0 while granted or delivered; else larger for a later return
+        self.returned = 0  # 0 while granted or delivered; else a number that orders the returns
         self.held_with: weakref.WeakSet[Slot] | None = None  # from delivery until it is ready
         self._maker = weakref.ref(maker)
 
@@ -60,7 +61,7 @@ class Slot(SharedRegion):
         return self.held_with is None
 
     def retire(self) -> None:
-        """It serves no further batch, and closes when the last reference to it goes."""
+        """Stops the slot from being reused. It closes when the last reference to it goes."""
         _slots.pop(self.id, None)
         if maker := self._maker():
             maker.made.discard(self)
@@ -75,7 +76,8 @@ class SlotStore:
 
     def __init__(self) -> None:
         self.made: set[Slot] = set()
-        self.held: weakref.WeakSet[Slot] = weakref.WeakSet()  # by its batches, or their copies
+        # The slots that its batches, or copies from them, still use.
+        self.held: weakref.WeakSet[Slot] = weakref.WeakSet()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled loader has no slots, and can be loaded where this package is missing."""

@@ -17,9 +17,9 @@ stock_tensor_collate = collate.collate_tensor_fn
 
 # Looking for large stacks takes time, so it ends after this many batches in a row without one.
 FRUITLESS_BATCHES = 4
-# A stack smaller than this is quicker to copy again later than to place well at once.
+# For a smaller stack, copying it again later is quicker than putting it in the right place now.
 LARGE_STACK_BYTES = 256 << 10
-# From this size of a sample, our copy saves more than it costs to look at each one.
+# For samples of this size or more, `gather` saves more time than checking each sample costs.
 _GATHER_BYTES = 64 << 10
 
 
@@ -54,7 +54,7 @@ def _are_alike(samples: Sequence[torch.Tensor]) -> bool:
 
 
 def stack_bytes(samples: Sequence[Any]) -> int:
-    """The size of their stack, going by the first, or 0 unless that is ours to make."""
+    """Estimates the size of the stack from the first sample. Returns 0 if PyTorch must make it."""
     first = samples[0]
     if type(first) is torch.Tensor:
         return len(samples) * first.nbytes if _has_plain_data(first) else 0
@@ -65,10 +65,11 @@ def stack_bytes(samples: Sequence[Any]) -> int:
 
 
 def stack_into(allocate: Allocate, samples: Sequence[Any], *, convert: bool) -> Any:
-    """Stacks samples that have `stack_bytes`, or returns None if PyTorch has to.
+    """Stacks samples whose `stack_bytes` is not 0. Returns None if PyTorch has to do it.
 
-    PyTorch's workers `convert` samples to the first one's dtype and to contiguous order.
-    Elsewhere it promotes dtypes and keeps memory formats, so only like samples are stacked here.
+    In a worker, PyTorch converts the samples to the first one's dtype and to contiguous order, and
+    `convert` asks for the same. Elsewhere it promotes dtypes and keeps memory formats. So without
+    `convert`, we stack only contiguous samples of one dtype and shape.
     """
     kind = type(samples[0])
     if any(type(sample) is not kind for sample in samples):
@@ -107,7 +108,7 @@ class PinningCollate:
         return collate.collate(samples, collate_fn_map=table)
 
     def _tensor_collate(self, samples: Sequence[Any], **options: Any) -> Any:
-        # Several threads copy a sample at once, so it must be large to repay being looked at.
+        # PyTorch copies on several threads here, so checking each sample pays only if it is large.
         if stack_bytes(samples) >= max(LARGE_STACK_BYTES, len(samples) * _GATHER_BYTES):
             out = stack_into(_pinned_empty, samples, convert=False)
             if out is not None:

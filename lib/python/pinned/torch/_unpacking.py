@@ -15,8 +15,9 @@ from ._borrowing import storage_at, tensor_on
 from ._layout import View
 from ._lending import SlotServer, server_find, warn_once
 
-# Up to this much of a batch, its smallest tensors, is copied out of the slot. Those are the ones
-# that users collect, labels for instance, and each would keep a whole slot from reuse.
+# A batch's smallest tensors are copied out of the slot, up to the larger of these two limits. Users
+# tend to keep such tensors, labels for instance, and each would keep a whole slot from being
+# reused.
 _COPIED_BYTES = 256 << 10
 _COPIED_FRACTION = 1 / 32
 
@@ -35,6 +36,8 @@ Place = InSlot | bytes | torch.UntypedStorage
 
 @dataclasses.dataclass
 class Parcel:
+    """What a worker sends in place of a batch. Unpickling it gives the batch."""
+
     token: int
     places: list[Place]  # the last holds the batch's pickle
     views: dict[int, View]
@@ -62,7 +65,7 @@ def _smallest(places: list[InSlot]) -> set[InSlot]:
 
 def _storage_new(size: int, pin: bool) -> torch.UntypedStorage:
     if pin:
-        # A batch that cannot be pinned is still a batch.
+        # If pinning fails, deliver the batch in ordinary memory rather than fail.
         with contextlib.suppress(RuntimeError):
             pinned = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
             return pinned.untyped_storage()

@@ -139,7 +139,7 @@ def _entry_parse(name: str, fields: Any) -> Entry:
 
 
 def _ranges_check(entries: list[Entry], data_size: int) -> None:
-    """The format has the tensors cover the data exactly."""
+    """The format requires the tensors to cover the data with no gap or overlap."""
     end, previous = 0, ""
     for entry in entries:
         if entry.start < end:

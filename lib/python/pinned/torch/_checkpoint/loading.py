@@ -199,7 +199,7 @@ class Unmatched(NamedTuple):
 
 
 def _module_tensors(module: torch.nn.Module) -> dict[str, Any]:
-    """Filling a copy that a state-dict hook has made would leave the module as it was."""
+    """Returns the module's state. Copies are refused: filling one would not change the module."""
     own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
     tensors = module.state_dict(keep_vars=True)
     if foreign := [name for name, tensor in tensors.items() if id(tensor) not in own]:
@@ -211,7 +211,7 @@ def _module_tensors(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def _identity(tensor: torch.Tensor) -> object:
-    """The same for tied tensors."""
+    """Returns a key that is equal for tensors that are tied to each other."""
     if not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

@@ -37,7 +37,11 @@ class Stored(NamedTuple):
 
 
 class _Runs(NamedTuple):
-    """A view's bytes as runs of `length` elements, one for each index of its first `dims`."""
+    """Describes a view as `number` runs, each a stretch of `length` elements in the file.
+
+    There is one run for each index into the view's first `dims` dimensions. A run may include small
+    gaps.
+    """
 
     dims: int
     number: int

@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: MIT
 """Sends safetensors' own calls through the loader, where the tensors go to or come from a GPU.
 
-All else stays with the original, which also opens every file, so errors are its own.
+Every other call goes to the original safetensors function. The original also opens every file
+first, so a program sees the errors that it would see without us.
 """
 
 import contextlib
@@ -19,17 +20,18 @@ from . import saving
 from .loading import FRAMEWORKS, Checkpoint, Device, device_parse, stored_slice
 from .reading import Stored, tensor_read
 
-# For less, starting a batch costs more than it saves.
+# For fewer bytes than this, starting a batch costs more than it saves.
 _MIN_BYTES = 1 << 20
 
 _originals: dict[str, Any] = {}
 
 
 class _Untouched(torch.Tensor):
-    """A slice of the original's mapping of a file, which nothing has used yet.
+    """A slice that safetensors has mapped for the CPU, and that nothing has used yet.
 
-    transformers opens files for the CPU, and moves each slice to its GPU. If that move is the first
-    use, the loader reads the file instead. Any use leaves a plain tensor behind.
+    transformers opens files for the CPU, and moves each slice to its GPU. If that move is the
+    slice's first use, the loader reads from the file to the GPU instead. After any use, the object
+    becomes a plain tensor.
     """
 
     _source: tuple[Stored, int]
@@ -201,7 +203,8 @@ def safetensors_take_over() -> None:
     }
     for module in list(sys.modules.values()):
         if issubclass(type(module), types.ModuleType):
-            names = object.__getattribute__(module, "__dict__")  # which wakes no lazy module
+            # So that lazy modules stay unloaded.
+            names = object.__getattribute__(module, "__dict__")
             for name, value in list(names.items()):
                 if id(value) in ours:
                     names[name] = ours[id(value)]

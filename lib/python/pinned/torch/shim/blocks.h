@@ -11,10 +11,15 @@
 namespace pinned_shim
 {
 
-/* With its device, since every GPU's default stream has the same null handle. */
+/*
+ * A stream and its device. The handle alone is not enough, as every GPU's default stream is NULL.
+ */
 using DeviceStream = std::pair<int, cudaStream_t>;
 
-/* What a pool cannot know of a block. Few blocks have any; it hangs on their word of data. */
+/*
+ * What we know about a block beyond what the pool does. Few blocks have notes. Those that do point
+ * to them through pinned_block_set_data().
+ */
 struct Notes {
 	const Context context; /* the stack that allocated it */
 	std::vector<DeviceStream> other_streams;
@@ -115,7 +120,10 @@ inline void block_record_stream(Block &block, DeviceStream stream)
 		others.push_back(stream);
 }
 
-/* A pool takes the null handle for its own GPU's, so another's default stream needs a relay. */
+/*
+ * Records the stream's work on the block. To a pool, NULL means its own GPU's default stream. So
+ * for another GPU's default stream, a temporary stream waits for it and is recorded instead.
+ */
 inline bool block_fence(const Block &block, DeviceStream stream)
 {
 	pinned_pool *pool = block.gpu->pool();
@@ -141,9 +149,9 @@ inline bool block_fence(const Block &block, DeviceStream stream)
 }
 
 /*
- * PyTorch's streams are never destroyed, so they can be fenced here, one by one,
- * which spares the pool a fence of the whole context. A block that cannot be
- * fenced is kept rather than reused.
+ * Frees a block that has notes or is being traced. PyTorch never destroys its streams, so each that
+ * used the block can be fenced here, and the pool need not fence the whole context. If a fence
+ * fails, the block is leaked rather than reused too soon.
  */
 C10_NOINLINE inline void block_free_slowly(const Block &block)
 {
@@ -152,7 +160,7 @@ C10_NOINLINE inline void block_free_slowly(const Block &block)
 	if (history.wanted()) {
 		Context context = history.context(RecordContext::ALL);
 
-		/* The pool does not say when other streams are done with it, so that is now too. */
+		/* The pool does not report when other streams are done, so log completion now. */
 		for (auto action : { TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED })
 			history.add(action, gpu.index, block.ptr, block.requested_bytes,
 				    block.stream, context ? context : block.context());

@@ -16,7 +16,7 @@ namespace pinned_shim
 namespace
 {
 
-/* Which streams' allocations go to a graph's pool or a MemPool. */
+/* A route sends the allocations of certain streams to a graph's pool or to a MemPool. */
 class Routes
 {
       public:
@@ -342,7 +342,10 @@ class DeviceAllocator final : public ipc::Receiver
 
 	/* ---- Graphs and MemPools ---- */
 
-	/* From 2.11 on, the host shim tells the pools of captures. Before, any route may be one. */
+	/*
+	 * From PyTorch 2.11 on, the host shim announces captures to the pools. Before that, we must
+	 * assume that any route belongs to a capture.
+	 */
 	void beginAllocateToPool(DeviceIndex device, MempoolId_t id, StreamFilter filter) override
 	{
 		stock->beginAllocateToPool(device, id, filter);
@@ -419,7 +422,10 @@ class DeviceAllocator final : public ipc::Receiver
 		return *gpus[device];
 	}
 
-	/* A deleter is given only the address. The GPU of the thread's last block comes first. */
+	/*
+	 * Finds a block by its address, which is all that a deleter is given. It first tries the
+	 * GPU on which this thread last found one.
+	 */
 	bool block_find(const void *ptr, Block &block)
 	{
 		static thread_local int last;
@@ -497,7 +503,7 @@ class DeviceAllocator final : public ipc::Receiver
 		try {
 			ptr = stock->raw_alloc_with_stream(size, stream);
 		} catch (const c10::OutOfMemoryError &) {
-			/* Its message knows nothing of the pool, so the caller makes another. */
+			/* Its message leaves out the pool, so the caller writes another. */
 		}
 		gpu.stock_follow();
 		return ptr;

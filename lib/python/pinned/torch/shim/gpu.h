@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * One GPU's memory, which two allocators hold: the default pool has ordinary
- * tensors, and PyTorch's own allocator has those of CUDA graphs and MemPools.
- * Here they are given one set of statistics and one limit.
+ * Two allocators hold a GPU's memory. Our default pool has the ordinary tensors, and PyTorch's own
+ * allocator has those of CUDA graphs and MemPools. This class gives the two one set of statistics
+ * and one limit.
  */
 #ifndef PINNED_SHIM_GPU_H
 #define PINNED_SHIM_GPU_H
@@ -335,7 +335,10 @@ class Gpu
 			    allocating ? *allocating : nullptr);
 	}
 
-	/* It needs the lock. The pool has no figure for small blocks, so all is large. */
+	/*
+	 * Call this with the lock held. The pool has no figure for small blocks, so all of its
+	 * memory counts as large.
+	 */
 	void totals_update()
 	{
 		for (size_t type = 0; type < CLASSES; type++) {

@@ -50,7 +50,10 @@ class History
 		on = true;
 	}
 
-	/* The caller's stack, if they are recorded at @least. It takes the GIL, so hold no lock. */
+	/*
+	 * Returns the caller's stack, if stacks are being recorded at the level @least or above. It
+	 * takes the GIL, so hold no lock.
+	 */
 	Context context(RecordContext least) const
 	{
 		cca::CreateContextFn gather = recorder;

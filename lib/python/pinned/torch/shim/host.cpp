@@ -132,8 +132,8 @@ class HostAllocator final : public at::HostAllocator
 	}
 
 	/*
-	 * Comes after a copy has been queued. Going by address also covers views,
-	 * NumPy arrays of any pool and the DataLoader's shared regions.
+	 * PyTorch calls this after it has queued a copy. Finding the block by its address also
+	 * covers views, NumPy arrays of any pool and the DataLoader's shared regions.
 	 */
 	bool record_event(void *ptr, void *ctx, c10::Stream stream) override
 	{

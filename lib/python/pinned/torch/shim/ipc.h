@@ -30,7 +30,10 @@
 namespace pinned_shim::ipc
 {
 
-/* PyTorch takes the first byte for a version, and refuses one so high. _ipc.py knows it too. */
+/*
+ * Our handles start with this tag, which _ipc.py also knows. PyTorch reads the first byte as a
+ * version, and so refuses them rather than misreading them.
+ */
 constexpr std::string_view TAG = "\x7fpinned1";
 constexpr timeval ANSWER_TIME = { 60, 0 };
 
@@ -39,7 +42,7 @@ struct Request {
 	uint64_t address; /* of a piece, in the sender */
 };
 
-/* In a handle, the tag comes before this and the size of each piece after it. */
+/* A handle is the tag, then this struct, and then the size of each piece. */
 struct Handle {
 	Request first;
 	uint64_t name_size;

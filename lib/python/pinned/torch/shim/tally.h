@@ -1,11 +1,11 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * The counters of PyTorch's statistics. They count tensors, which a pool cannot
- * tell from the blocks of its other users, and they need no lock until a peak.
+ * The counters behind PyTorch's statistics. We keep our own, because a pool cannot tell tensors
+ * from the blocks of its other users.
  *
- * Each thread counts in a share of its own, and may go up to a limit without
- * asking. The limits add up to no more than the peak, so a new peak always takes
- * some thread past its limit.
+ * They give exact peaks, yet seldom take a lock. Each thread counts in a share of its own, which
+ * has a limit, and locks only when it passes that limit. The limits add up to no more than the peak
+ * so far, so a new peak always takes some thread past its limit.
  */
 #ifndef PINNED_SHIM_TALLY_H
 #define PINNED_SHIM_TALLY_H
@@ -154,9 +154,10 @@ template <size_t COUNTERS> class Tally
 	}
 
 	/*
-	 * Gives @own what the other threads' limits leave of the peak. If that is too little, it
-	 * takes from those with most to spare: half or more, so that a thread that allocates what
-	 * another frees seldom comes here.
+	 * Raises the limit of @own to the peak less the other threads' limits. If that is too
+	 * little, it lowers the limits of the threads with most to spare. It takes at least half of
+	 * what they can spare, so that a thread that allocates what another frees seldom has to
+	 * come here.
 	 */
 	C10_NOINLINE void limit_raise(Part &own, size_t counter)
 	{
