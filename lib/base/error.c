@@ -13,7 +13,7 @@ static pthread_once_t once = PTHREAD_ONCE_INIT;
 static pthread_key_t error_key;
 static bool have_key;
 
-/* On the heap, since static thread-local storage is scarce in a library opened with dlopen(). */
+/* The text is on the heap, since a library opened with dlopen() has little thread-local storage. */
 static THREAD_LOCAL char *error_text;
 static THREAD_LOCAL bool error_lost;
 
@@ -109,7 +109,7 @@ void pinned_set_log(pinned_log_fn fn, void *arg)
 	pthread_mutex_unlock(&log_lock);
 }
 
-/* Every pool of a process tends to meet the same fallback, which stderr should hear of once. */
+/* All pools of a process tend to meet the same fallback, so each message is printed only once. */
 static bool log_is_new(const char *message)
 {
 	uint64_t hash = 0;

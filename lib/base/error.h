@@ -12,7 +12,7 @@
 /* Sets pinned_last_error(), which may itself be one of the arguments. */
 void error_format(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-/* error_set(ENOMEM, "...") sets the sentence and yields -ENOMEM. */
+/* error_set(ENOMEM, "...") sets pinned_last_error() and yields -ENOMEM. */
 #define error_set(code, ...) (error_format(__VA_ARGS__), -(code))
 
 /* For a failed malloc(). */
@@ -30,7 +30,10 @@ struct error_saved {
 void error_save(struct error_saved *saved);
 int error_restore_if_ok(const struct error_saved *saved, int err);
 
-/* Yields @call's result. If that is 0, the failures that it got over leave no trace. */
+/*
+ * Yields @call's result. If the call succeeds, pinned_last_error() is put back as it was, since the
+ * call may have met failures and recovered from them.
+ */
 #define ERROR_IF_FAILED(call)                       \
 	({                                          \
 		struct error_saved saved_;          \

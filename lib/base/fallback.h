@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* What a pool wanted and had to do without, and why. Needs no lock. */
+/* Records which slower ways a pool has had to fall back on, and why. It needs no lock. */
 #ifndef PINNED_BASE_FALLBACK_H
 #define PINNED_BASE_FALLBACK_H
 
@@ -14,11 +14,14 @@ struct fallbacks {
 	_Atomic(char *) reasons[FALLBACK_KINDS];
 };
 
-/* Notes and logs a fallback, with the thread's last error as its cause. Only the first counts. */
+/*
+ * Records and logs a fallback, with the thread's last error as its cause. Later calls for the same
+ * fallback do nothing.
+ */
 void fallback_take(struct fallbacks *fallbacks, enum pinned_fallback fallback,
 		   enum pinned_log_level level, const char *consequence);
 
-/* NULL unless @fallback is a single one that was taken. */
+/* Returns NULL unless @fallback has exactly one bit set, and that fallback was taken. */
 const char *fallback_reason(struct fallbacks *fallbacks, enum pinned_fallback fallback);
 
 void fallbacks_destroy(struct fallbacks *fallbacks);

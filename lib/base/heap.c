@@ -9,7 +9,7 @@
 #define SLAB_RANGES 64
 /* heap_take() splits at most at both ends. */
 #define RANGES_PER_CALL 2
-/* Bins sort ranges by size. Adding this to the others puts those that are apart first. */
+/* Bins sort by size. Ordinary ranges add this to their key, so those marked apart come first. */
 #define KEY_MAIN ((uint64_t)1 << 62)
 
 struct heap_slab {
@@ -295,7 +295,10 @@ size_t heap_run(const struct heap *heap, const struct heap_bins *bins,
 	return run;
 }
 
-/* The start of the run that @range is in, or NULL if a range outside @fullest comes before it. */
+/*
+ * Returns the first range of the run that @range is in. Returns NULL if an earlier range of the run
+ * is outside @fullest, since the search then reaches the run from that one.
+ */
 static struct heap_range *run_start(const struct heap *heap, const struct heap_bins *bins,
 				    const struct heap_bin *fullest, struct heap_range *range)
 {
@@ -314,7 +317,7 @@ struct heap_range *heap_fit_run(const struct heap *heap, const struct heap_bins 
 	const struct heap_bin *fullest = bins->bin[0];
 	size_t best_run = SIZE_MAX;
 
-	/* A run has ranges of two bins or more, so the fullest need not be searched. */
+	/* Every run has a range outside the fullest bin, so that bin need not be searched. */
 	for (unsigned int i = 0; i < bins->count; i++) {
 		if (bins->bin[i]->count > fullest->count)
 			fullest = bins->bin[i];

@@ -1,11 +1,16 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * The range heap: splits and coalesces ranges of addresses or file offsets. It
- * never touches what it manages and takes no locks. Only heap_stock() and
- * heap_destroy() call the C library, and a call that fails changes nothing.
+ * The range heap is a best-fit allocator for ranges of addresses or file offsets. It never touches
+ * the memory that it manages, and takes no locks. Only heap_stock() and heap_destroy() call the C
+ * library, and a call that fails changes nothing.
  *
- * A range is taken, or free in one bin. Bins let the owner keep apart what only
- * some may use. Neighbours coalesce if they share a span and a bin.
+ * A range is either taken, or free in one bin. A bin is a free list: the owner uses several to
+ * separate memory that only some requests may use. Free neighbours coalesce if they are in the same
+ * span and the same bin.
+ *
+ * Each free range has a stamp, a number that the owner gives it, such as the point in time after
+ * which it may be reused. A bin lists its ranges in stamp order, so that heap_move() can move the
+ * oldest without a search.
  */
 #ifndef PINNED_BASE_HEAP_H
 #define PINNED_BASE_HEAP_H
@@ -34,10 +39,14 @@ struct heap_range {
 	size_t size;
 	void *span; /* the owner's cookie for what this is a part of */
 	struct heap_bin *bin; /* NULL while taken */
-	bool apart; /* searched apart from the others; set it before the range is first freed */
+	/*
+	 * Such a range is found only by a heap_fit() that asks for one, which lets the owner keep
+	 * one class of blocks away from the rest. Set this before the range is first freed.
+	 */
+	bool apart;
 	union {
-		uint64_t stamp; /* while free: at least that of everything put into it */
-		void *user; /* while taken: the owner's, at first NULL */
+		uint64_t stamp; /* while free: no less than the stamp of any part */
+		void *user; /* while taken: for the owner's use; starts as NULL */
 	};
 	struct list link; /* all ranges, by address */
 	struct tree_node by_addr;
@@ -46,7 +55,8 @@ struct heap_range {
 };
 
 struct heap {
-	size_t page; /* a request this large starts at a multiple of it; set it before first use */
+	/* Requests of this size or more are aligned to it. Set it before the first use. */
+	size_t page;
 	struct list ranges;
 	struct tree by_addr;
 	struct list spares;
@@ -59,7 +69,10 @@ static inline const struct heap_range *heap_first(const struct heap *heap)
 	return list_first(&heap->ranges, struct heap_range, link);
 }
 
-/* *@range and those that adjoin it in its span, free or not. Moves *@range past them. */
+/*
+ * Returns the extent of *@range and the ranges that follow it without a gap in the same span,
+ * whether free or taken. Advances *@range past them.
+ */
 struct extent heap_extent(const struct heap *heap, const struct heap_range **range);
 
 static inline bool heap_bins_have(const struct heap_bins *bins, const struct heap_bin *bin)
@@ -75,7 +88,10 @@ void heap_init(struct heap *heap);
 void heap_destroy(struct heap *heap);
 void heap_bin_init(struct heap_bin *bin);
 
-/* Makes sure of metadata for @calls calls that add, take or split. 0 or -ENOMEM. */
+/*
+ * Allocates range structs in advance, so that the next @calls calls to heap_add(), heap_take() or
+ * heap_split() cannot run "out of stock". Returns 0 or -ENOMEM.
+ */
 int heap_stock(struct heap *heap, size_t calls);
 
 /* Adds new space as a taken range. NULL if out of stock. */
@@ -115,18 +131,30 @@ static inline uint64_t heap_start(const struct heap *heap, const struct heap_ran
 	return size >= heap->page ? round_up(range->addr, heap->page) : range->addr;
 }
 
-/* The smallest range that has room for @size bytes from there, and the lowest such. */
+/*
+ * Returns the smallest range that has room for @size bytes from heap_start(). Among equals, it
+ * picks the lowest address.
+ */
 struct heap_range *heap_fit(const struct heap_bin *bin, size_t size, bool apart);
 
-/* The bin's ranges of @least bytes or more, largest first and those apart last. Start with NULL. */
+/*
+ * Iterates over the bin's ranges of @least bytes or more, from the largest down, with those marked
+ * apart coming last. Pass NULL as @range to get the first.
+ */
 struct heap_range *heap_smaller(const struct heap_bin *bin, const struct heap_range *range,
 				size_t least);
 
-/* How many bytes from @addr, in @first, are free in @bins without a break; stops at @enough. */
+/*
+ * Counts the contiguous bytes from @addr, which lies in @first, that are free in any of @bins. It
+ * stops counting at @enough.
+ */
 size_t heap_run(const struct heap *heap, const struct heap_bins *bins,
 		const struct heap_range *first, uint64_t addr, size_t enough);
 
-/* The first of some adjoining ranges of different @bins that have such room together. */
+/*
+ * Free neighbours in different bins do not coalesce. This finds a run of such neighbours that
+ * together have room for @size bytes, and returns its first range.
+ */
 struct heap_range *heap_fit_run(const struct heap *heap, const struct heap_bins *bins, size_t size);
 
 #endif

@@ -1,8 +1,10 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * A lock and its condition. One monitor guards all the layers of a pool. Their
- * functions expect it to be held unless they say otherwise. "Unlocks" means that
- * one drops it for a while, so that anything read before may be stale afterwards.
+ * A monitor is a mutex with a condition variable. One monitor guards all the layers of a pool, and
+ * their functions expect it to be held unless they say otherwise.
+ *
+ * When a function's comment says "Unlocks", the function drops the lock for a while. Anything that
+ * the caller read before the call may be stale after it.
  */
 #ifndef PINNED_BASE_MONITOR_H
 #define PINNED_BASE_MONITOR_H
@@ -57,7 +59,7 @@ static inline void monitor_wake(struct monitor *monitor)
 		result_;                    \
 	})
 
-/* The opposite, for a caller that does not hold it. */
+/* Yields @call's result, with the monitor held while it runs. The caller must not hold it. */
 #define LOCKED(monitor, call)               \
 	({                                  \
 		monitor_lock(monitor);      \

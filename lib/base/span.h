@@ -1,17 +1,24 @@
 /* SPDX-License-Identifier: MIT */
-/* How a source of memory describes what it has handed over. */
+/* The types in which a source of memory describes what it has given to the pool. */
 #ifndef PINNED_BASE_SPAN_H
 #define PINNED_BASE_SPAN_H
 
 #include "base/util.h"
 
-/* Addresses that a single block may cross: one registration, or one reserved address range. */
+/*
+ * A span is a range of addresses within which a block may lie anywhere: one CUDA registration, or
+ * one reserved range of device addresses. No block reaches from one span into another.
+ */
 struct span {
 	uintptr_t addr;
 	size_t size;
-	/* A piece, of one grain or more, can be mapped a second time. 0 if nothing can. */
+	/*
+	 * The span is divided into grains of this size. A piece, made of one grain or more, is the
+	 * unit that can be mapped at a second address. The size is 0 if nothing can be.
+	 */
 	size_t grain;
-	const bool *joined; /* by grain: it is in the same piece as the one before. May be NULL. */
+	/* For each grain, whether it is in the same piece as the one before. May be NULL. */
+	const bool *joined;
 	bool divisible; /* released piece by piece rather than whole */
 	bool from_vmm;
 	unsigned int generation; /* of the settings that it was obtained under */
@@ -22,7 +29,10 @@ static inline bool span_is_joined_at(const struct span *span, size_t offset)
 	return span->joined && offset < span->size && span->joined[offset / span->grain];
 }
 
-/* The nearest edge of a piece at or below @addr, which the span has memory at or ends at. */
+/*
+ * Rounds @addr down to the edge of a piece. @addr must be within, or at the end of, the span's
+ * memory.
+ */
 static inline uintptr_t piece_floor(const struct span *span, uintptr_t addr)
 {
 	size_t offset = round_down(addr - span->addr, span->grain);
@@ -47,7 +57,10 @@ struct extent {
 	size_t size;
 };
 
-/* A second mapping at @addr: whole pieces, coarsest grain first, that add up to @size. */
+/*
+ * A second mapping of @size bytes at @addr. Its extents are whole pieces, in order of decreasing
+ * grain size.
+ */
 struct remapping {
 	uintptr_t addr;
 	size_t size;

@@ -16,7 +16,7 @@ struct trace {
 
 #define TRACE_INIT ((struct trace){ .lock = PTHREAD_MUTEX_INITIALIZER, .fd = -1 })
 
-/* Goes on in a duplicate of @fd. With -1 it stops, and reports any write that failed. */
+/* Sends further rows to a duplicate of @fd. With -1 it stops, and reports any failed write. */
 int trace_switch(struct trace *trace, int fd);
 void trace_destroy(struct trace *trace);
 

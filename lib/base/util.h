@@ -25,7 +25,10 @@
 #define likely(x) __builtin_expect(!!(x), 1)
 #define unlikely(x) __builtin_expect(!!(x), 0)
 
-/* Initial-exec keeps the fast path short; it also means that only a few words may be used. */
+/*
+ * The initial-exec model needs no function call, which keeps the fast path short. A library that is
+ * opened with dlopen() gets little such storage, so use only a few words of it.
+ */
 #define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
 
 /* @unit is a power of two. */

@@ -57,7 +57,7 @@ static void *worker_main(void *arg)
 	return NULL;
 }
 
-/* A refusal costs only locality, and the caller checks where the pages went. */
+/* Failure is ignored: it costs only locality, and the caller checks where the pages went. */
 static void worker_place(struct workers *workers, unsigned int index)
 {
 	if (CPU_COUNT(&workers->cpus))

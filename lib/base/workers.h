@@ -8,7 +8,7 @@
 #include "base/list.h"
 #include "base/settings.h"
 
-/* The most that threads:auto gives. Zeroing is bound by memory well before this. */
+/* The most that threads:auto gives. Memory bandwidth limits zeroing well before this many. */
 #define AUTO_THREADS_MAX 32
 
 struct job {
@@ -36,7 +36,10 @@ void workers_destroy(struct workers *workers);
 /* At most @limit threads work at once, on @cpus. */
 void workers_configure(struct workers *workers, unsigned int limit, const cpu_set_t *cpus);
 
-/* Queues the job. An error only says that threads are lacking: workers_wait() still ends it. */
+/*
+ * Queues the job. An error means only that threads could not be started: the job is still queued,
+ * and workers_wait() will complete it.
+ */
 int workers_submit(struct workers *workers, struct job *job);
 void workers_wait(struct workers *workers, struct job *job);
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* The one seam to CUDA: libcuda.so.1, opened at first use. */
+/* The library makes all its CUDA calls through this table. It opens libcuda.so.1 at first use. */
 #ifndef PINNED_GPU_DRIVER_H
 #define PINNED_GPU_DRIVER_H
 
@@ -39,9 +39,9 @@ bool cuda_exiting(void);
 bool cuda_present(void);
 
 /*
- * A scope makes @ctx current (NULL leaves the context alone), switches to the
- * relaxed capture mode so that other threads' captures survive our calls, and
- * holds off the driver's shutdown at exit. Scopes nest.
+ * Put driver calls between cuda_enter() and cuda_leave(). Such a scope makes @ctx current, unless
+ * it is NULL. It switches to the relaxed capture mode, so that our calls do not break other
+ * threads' captures, and it delays the driver's shutdown at exit. Scopes nest.
  */
 struct cuda_scope {
 	CUstreamCaptureMode mode;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* What getting memory has cost. Updated without a lock. */
+/* Counts the driver calls and the time spent on getting memory. It is updated without a lock. */
 #ifndef PINNED_GPU_METER_H
 #define PINNED_GPU_METER_H
 

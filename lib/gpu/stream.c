@@ -6,10 +6,11 @@
 #include "base/error.h"
 
 /*
- * The driver cannot be asked whether some stream is capturing, and the handle
- * that showed us a capture may be dead by now. So an idle stream of our own joins
- * each capture, and reads as capturing until that ends. An announced capture
- * needs none: it ends with pinned_capture_end().
+ * We need to know whether any capture is open. The driver answers that only for a given stream, and
+ * the stream on which we saw a capture may have been destroyed since. So an idle stream of our own,
+ * the watcher, joins each capture, and reads as capturing until the capture ends. A capture that
+ * pinned_capture_begin() has announced needs no watcher, since pinned_capture_end() tells us of its
+ * end.
  */
 static pthread_mutex_t capture_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_once_t capture_once = PTHREAD_ONCE_INIT;
@@ -79,7 +80,10 @@ static struct capture *captures_update(const cuuint64_t *id)
 	return found;
 }
 
-/* If the driver will not tell us of the graph's end, it stays alive for good, which is safe. */
+/*
+ * Asks to be told when the graph is destroyed. If the driver refuses, the graph counts as alive for
+ * ever, which holds on to its blocks but is safe.
+ */
 static void capture_follow_graph(struct capture *capture, CUgraph graph)
 {
 	CUuserObject object;
@@ -118,7 +122,7 @@ static CUstream watcher_create(const struct stream *stream)
 	return watcher;
 }
 
-/* An invalidated capture, which has no @graph, will never be one, and so holds nothing. */
+/* An invalidated capture has no @graph and will never produce one, so it holds no blocks. */
 static struct capture *capture_create(const struct stream *stream, uint64_t id, CUgraph graph)
 {
 	struct capture *capture = calloc(1, sizeof(*capture));
@@ -230,7 +234,10 @@ int context_fence(CUcontext ctx, CUevent event, bool may_block)
 
 	if (capturing)
 		return -EBUSY;
-	/* An event that is unused or complete goes on reading as complete. */
+	/*
+	 * After this wait @event need not be recorded, since an unused or completed event already
+	 * reads as complete.
+	 */
 	if (result == CUDA_ERROR_NOT_SUPPORTED && may_block)
 		result = cuda.ctx_sync();
 	return cuda_check(result, "fencing the context");

@@ -9,7 +9,10 @@
 /* Ids are never 0 and, unlike handles, are never reused. */
 #define STREAM_ID_LEGACY UINT64_MAX
 
-/* A stream for the length of the call that passed it. Afterwards the handle may be dead. */
+/*
+ * Describes a stream during the call that passed it. Do not keep it: the program may destroy the
+ * stream as soon as that call returns.
+ */
 struct stream {
 	CUstream handle;
 	CUcontext ctx; /* what a default stream's handle refers to */
@@ -17,11 +20,11 @@ struct stream {
 	struct capture *capture;
 };
 
-/* One capture, and then the graph that came of it. */
+/* Tracks one capture, and afterwards the graph that it produced. */
 struct capture {
 	uint64_t id;
 	atomic_bool alive; /* until the graph and its executables are destroyed */
-	atomic_bool immortal; /* the graph would not take the object that tells of its end */
+	atomic_bool immortal; /* we will not be told when the graph is destroyed */
 	atomic_uint refs;
 
 	struct list link; /* while it may be open */
@@ -29,7 +32,7 @@ struct capture {
 	bool announced, ended;
 };
 
-/* False for a stream that stands for none: in a call without one, or a pool without CUDA. */
+/* False if there is no real stream, because the call took none or the pool does not use CUDA. */
 static inline bool stream_is_named(const struct stream *stream)
 {
 	return stream->id || stream->capture;
@@ -45,7 +48,10 @@ static inline bool stream_is_default(CUstream handle)
 	return (uintptr_t)handle <= (uintptr_t)CU_STREAM_PER_THREAD;
 }
 
-/* For a created stream. False also if the driver refuses the handle. */
+/*
+ * True if the stream is not capturing. It is false also if the driver refuses the handle. Use it
+ * only for streams that were created, not for the default ones.
+ */
 static inline bool stream_is_eager(CUstream handle)
 {
 	CUstreamCaptureStatus status;
@@ -54,7 +60,7 @@ static inline bool stream_is_eager(CUstream handle)
 	       status == CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-/* The id if it can be had without a context, else 0. */
+/* Returns the stream's id if that can be found without making a context current, and else 0. */
 static inline uint64_t stream_quick_id(CUstream handle)
 {
 	unsigned long long id;
@@ -71,7 +77,7 @@ static inline uint64_t stream_quick_id(CUstream handle)
 int stream_open(struct stream *stream, CUstream handle, CUcontext ctx, uint64_t quick_id);
 void stream_close(struct stream *stream);
 
-/* What tells capturing streams apart, for want of an id. */
+/* Returns a key that tells capturing streams apart, since they cannot be asked for their ids. */
 uintptr_t stream_name(const struct stream *stream);
 
 int stream_context(const struct stream *stream, CUcontext *ctx);
@@ -80,9 +86,11 @@ void capture_get(struct capture *capture);
 void capture_put(struct capture *capture);
 
 /*
- * Makes @event follow all work queued in @ctx so far. That would invalidate any
- * open capture, so it is -EBUSY while one is known of. With no @event, or a driver
- * older than CUDA 12.5, it waits for the work if @may_block. Call in a scope of @ctx.
+ * Records @event behind all work queued in @ctx so far. That would invalidate any open capture, so
+ * it returns -EBUSY while we know of one.
+ *
+ * If @event is NULL or the driver is older than CUDA 12.5, it instead waits for that work, provided
+ * that @may_block is set. Call it between cuda_enter() for @ctx and cuda_leave().
  */
 int context_fence(CUcontext ctx, CUevent event, bool may_block);
 

@@ -7,7 +7,7 @@
 
 /* A timeline is polled whenever it has this many more fences, so that they do not pile up. */
 #define FENCES_POLL_EVERY 16
-/* Behind this many, one that nobody waits for moves its last fence rather than add another. */
+/* If a timeline has this many fences and nothing waits for it, a new one replaces its last. */
 #define FENCES_MAX 256
 
 enum key_kind {
@@ -209,7 +209,10 @@ static void fences_poll(struct timeline *timeline)
 
 	if (!timeline->fence_count || !cuda_usable() || cuda_enter(&scope, NULL))
 		return;
-	/* A query costs seven times a record, and the last fence answers for all. */
+	/*
+	 * A query costs seven times as much as recording an event, so try the last fence first. If
+	 * that has passed, so have all the others.
+	 */
 	fence = list_last(&timeline->fences, struct fence, link);
 	if (timeline->fence_count > 2 && fence && fence->recorded &&
 	    !cuda.event_query(fence->event))

@@ -1,11 +1,13 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * A timeline answers one question about a stream: has this point passed?
+ * A timeline tracks how far the GPU has got with a stream's work.
  *
- * A point stands for the work queued before it was marked. Points are numbers from
- * one counter, so a fence (an event) covers every point marked before it. A context
- * has a timeline too, whose fences cover all its streams. A capturing stream's
- * timeline has no fences: its points pass when its graphs are destroyed.
+ * Marking a timeline gives a point: a number that stands for the work queued so far. The point has
+ * passed once that work is done. To find that out we record a fence, which is a CUDA event. All
+ * points come from one counter, so a fence covers every point that was marked before it.
+ *
+ * Each context has a timeline too, and its fences cover all the context's streams. A capturing
+ * stream's timeline has no fences. Its points pass when its graphs are destroyed.
  */
 #ifndef PINNED_GPU_TIMELINE_H
 #define PINNED_GPU_TIMELINE_H
@@ -14,7 +16,7 @@
 #include "base/tree.h"
 #include "gpu/stream.h"
 
-/* Time for the driver's own thread to tell us that a graph was destroyed. */
+/* How long we allow for the driver's own thread to tell us that a graph was destroyed. */
 #define GRAPH_LINGER_NS (20 * NS_PER_MS)
 
 struct timelines {
@@ -23,8 +25,9 @@ struct timelines {
 	struct tree by_key;
 	struct list streams, contexts, spare_fences;
 	size_t count; /* of @streams */
-	struct timeline *cursor; /* one of them, or NULL */
-	bool strict; /* idle memory leaves its stream only behind a fence of the whole context */
+	struct timeline *cursor; /* where the next round of polling @streams starts, or NULL */
+	/* With reuse:stream, freed memory goes to another stream only after a context fence. */
+	bool strict;
 };
 
 struct timeline {
@@ -47,11 +50,11 @@ struct timeline {
 	bool open; /* more graphs may join */
 };
 
-/* How far to go for a fence when the stream's handle is not at hand. */
+/* Which means may be used to fence a stream when we do not have its handle. */
 enum fence_effort {
-	FENCE_HARMLESS, /* legacy streams, whose handle never dies */
-	FENCE_CONTEXT, /* and whole contexts, for the other streams */
-	FENCE_BLOCKING, /* even if an old driver makes us wait for that */
+	FENCE_HARMLESS, /* Only fence legacy streams, whose handle is always valid. */
+	FENCE_CONTEXT, /* For other streams, fence the whole context. */
+	FENCE_BLOCKING, /* Do so even if that means waiting, as on an old driver. */
 };
 
 static inline uint64_t timeline_mark(struct timeline *timeline)
@@ -98,7 +101,7 @@ static inline bool timeline_has_graph(const struct timeline *timeline,
 	return timeline->graph_count && timeline->graphs[timeline->graph_count - 1] == capture;
 }
 
-/* The next stream's, going round. */
+/* Returns the next stream's timeline, wrapping round at the end of the list. */
 static inline struct timeline *timeline_after(struct timeline *timeline)
 {
 	struct list *streams = &timeline->set->streams;
@@ -114,7 +117,7 @@ static inline struct timeline *timeline_hold(struct timeline *timeline)
 	return timeline;
 }
 
-/* It stays, with its fences, until timeline_destroy(). */
+/* Drops a reference. The timeline and its fences remain until timeline_destroy(). */
 static inline void timeline_put(struct timeline *timeline)
 {
 	if (timeline)
@@ -125,9 +128,9 @@ void timelines_init(struct timelines *set, struct monitor *monitor);
 void timelines_destroy(struct timelines *set);
 
 /*
- * Finds or makes the stream's timeline, and holds it. Captures with the same
- * nonzero @group share one per stream, on which nothing passes until the group is
- * closed. With group 0, each capture has its own.
+ * Finds or creates the stream's timeline, and takes a reference to it. Captures with the same
+ * nonzero @group share one timeline per stream, and none of its points pass until the group is
+ * closed. With group 0, each capture has its own timeline.
  */
 int timeline_get(struct timelines *set, const struct stream *stream, uint64_t group,
 		 struct timeline **timeline);
@@ -143,13 +146,19 @@ void timeline_poll(struct timeline *timeline);
 /* Records a fence on @handle, the timeline's own stream. A failure loses nothing. Unlocks. */
 int timeline_fence(struct timeline *timeline, CUstream handle);
 
-/* Fences all streams of the timeline's context. Results are as for the next call. Unlocks. */
+/* Fences all streams of the timeline's context. Returns as timeline_fence_blind() does. Unlocks. */
 int timeline_fence_context(struct timeline *timeline, enum fence_effort effort);
 
-/* Fences the stream with no handle. -EALREADY if needless, -EBUSY if not now. Unlocks. */
+/*
+ * Fences a stream whose handle we do not have. Returns -EALREADY if it needs no fence, and -EBUSY
+ * if it cannot be fenced now. Unlocks.
+ */
 int timeline_fence_blind(struct timeline *timeline, enum fence_effort effort);
 
-/* Waits for all its work, while no other thread uses the set. False if it cannot. Unlocks. */
+/*
+ * Waits for all the timeline's work, and returns false if it cannot. No other thread may be using
+ * the set. Unlocks.
+ */
 bool timeline_finish(struct timeline *timeline);
 
 #endif

@@ -205,7 +205,7 @@ static int addresses_claim(struct vmm *vmm, size_t size, bool from_top, struct e
 	return err;
 }
 
-/* Without metadata to split with, the addresses merely stay unused. */
+/* If the heap cannot allocate its metadata, the addresses are never reused, which is harmless. */
 static void addresses_return(struct vmm *vmm, const struct extent *extent)
 {
 	struct heap *heap = &vmm->addresses;

@@ -26,7 +26,7 @@ struct vmm_config {
 /* Only the memory's own location has access at first. */
 int vmm_create(const struct vmm_config *config, struct vmm **vmm);
 
-/* Memory that has not been released stays mapped for good. */
+/* Memory that has not been released stays mapped until the process ends. */
 void vmm_destroy(struct vmm *vmm);
 
 struct vmm *vmm_of(const struct span *span);
@@ -38,8 +38,8 @@ int vmm_grant(struct vmm *vmm, int device, const struct extent *extents, size_t 
 uintptr_t vmm_next_address(struct vmm *vmm);
 
 /*
- * @size and @piece are multiples of the grain; the last piece may be smaller. Memory
- * that is to lie @apart comes from the far end of the addresses.
+ * @size and @piece are multiples of the grain, and the last piece may be smaller. With @apart, the
+ * memory is mapped at the top of the free addresses, away from the rest.
  */
 int vmm_grow(struct vmm *vmm, size_t size, size_t piece, bool apart, struct extent *extent);
 int vmm_release(struct vmm *vmm, const struct extent *extent);

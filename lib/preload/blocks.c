@@ -9,7 +9,7 @@ static pthread_once_t fork_once = PTHREAD_ONCE_INIT;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *tree;
 static uint64_t last_serial;
-/* Changes under the lock. It is read without, so that the lock is unused until the first block. */
+/* Changed under the lock but read without it, so that no lock is taken until there is a block. */
 static _Atomic size_t count;
 
 /* A thread that forks holds the lock while it runs other fork handlers, which may free a block. */

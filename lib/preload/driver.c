@@ -14,10 +14,13 @@ atomic_bool driver_is_bypassed;
 
 static atomic_bool found;
 
-/* The C library's own. Sanitizers and allocators get here before any constructor has run. */
+/*
+ * Finds the C library's own dlsym(). This cannot be left to a constructor, since sanitizers and
+ * allocators call dlsym() before any has run.
+ */
 static dlsym_fn dlsym_libc(void)
 {
-	/* Its version since it moved out of libdl; before that, on x86-64, and on Arm and POWER. */
+	/* Its version in today's libc, then in libdl on x86-64, then on Arm and POWER. */
 	static const char *const versions[] = { "GLIBC_2.34", "GLIBC_2.2.5", "GLIBC_2.17" };
 	static _Atomic dlsym_fn known;
 	dlsym_fn fn = known;
@@ -32,7 +35,7 @@ static dlsym_fn dlsym_libc(void)
 
 void *symbol_next(const char *symbol)
 {
-	/* RTLD_NEXT goes by the return address, so this must not become a jump. */
+	/* RTLD_NEXT depends on the return address, so this must not become a tail call. */
 	void *volatile address = dlsym_libc()(RTLD_NEXT, symbol);
 
 	return address;
@@ -47,7 +50,10 @@ dlsym_fn dlsym_next(void)
 	return known;
 }
 
-/* Linked programs reach another interposer that follows us, and it may call the driver directly. */
+/*
+ * Finds the driver's own @symbol. If a later library in LD_PRELOAD also replaces it, that library
+ * may call the driver directly, so we count as bypassed.
+ */
 static void *intercepted_find(void *library, const char *symbol)
 {
 	void *next = symbol_next(symbol), *address = dlsym_next()(library, symbol);
@@ -78,7 +84,7 @@ static bool driver_open(int flags)
 	    !driver.host_register || !driver.host_unregister)
 		driver_is_bypassed = true;
 
-	/* The symbols that were not found are no error of the program's. */
+	/* Clear the error from symbols that we did not find, so that the program never sees it. */
 	dlerror();
 	found = true;
 	return true;

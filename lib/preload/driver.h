@@ -58,7 +58,7 @@
 
 #define INTERCEPTED_CALLS(X) MEMORY_CALLS(X) CONTEXT_CALLS(X) LOOKUP_CALLS(X)
 
-/* The calls that it only makes, in the same form. */
+/* The calls that the preload makes but does not replace, in the same form. */
 #define HELPER_CALLS(X) \
 	X(ctx_device, cuCtxGetDevice, , , (CUdevice *), ) \
 	X(device_attribute, cuDeviceGetAttribute, , , (int *, CUdevice_attribute, CUdevice), )
@@ -78,8 +78,8 @@ struct driver_calls {
 extern struct driver_calls driver;
 
 /*
- * Set once the program may hold a way to the driver that passes us by. A block
- * of ours could then not be freed, so no more of them are made.
+ * Set once the program may be able to call the driver without going through us. It could not free
+ * one of our blocks that way, so we make no more of them.
  */
 extern atomic_bool driver_is_bypassed;
 

@@ -24,7 +24,7 @@ static void *export_target(const char *symbol, void *_Atomic *drivers, void *our
 
 	if (driver_find() && *drivers && !driver_is_bypassed)
 		return ours;
-	/* Another interposer that follows us keeps getting the calls that it got without us. */
+	/* A later library in LD_PRELOAD must still get the calls that it would get without us. */
 	next = symbol_next(symbol);
 	if (next && next != *drivers)
 		return next;
@@ -116,7 +116,10 @@ static CUresult serve_lookup(const char *name, void **address, int version, cuui
 
 /* ---- dlsym() ---- */
 
-/* A sanitizer asks for strcmp() before its own works, so other names must not get that far. */
+/*
+ * A sanitizer looks up strcmp() before its own replacement for it works. So names that cannot be
+ * CUDA's are turned away without calling strcmp().
+ */
 static const struct call *call_by_symbol(const char *symbol)
 {
 	if (!symbol || symbol[0] != 'c' || symbol[1] != 'u' || symbol[2] < 'A' || symbol[2] > 'Z')
@@ -152,8 +155,8 @@ __attribute__((noinline)) static bool dlsym_redirect(void *handle, const struct 
 }
 
 /*
- * The C library takes the meaning of RTLD_NEXT and RTLD_DEFAULT from its caller's
- * address. The last line must therefore be a jump, which rules.mk sees to.
+ * The C library interprets RTLD_NEXT and RTLD_DEFAULT by its caller's address. The last line must
+ * therefore be compiled as a tail call, and rules.mk has the flags for that.
  */
 EXPORTED void *dlsym(void *handle, const char *symbol)
 {
@@ -169,8 +172,9 @@ EXPORTED void *dlsym(void *handle, const char *symbol)
 }
 
 /*
- * AddressSanitizer refuses to start a program unless it is the first library, for
- * fear of another malloc(). We have none. A program's own definition goes before this.
+ * AddressSanitizer refuses to start a program unless it is the first library, in case an earlier
+ * one replaces malloc(). We do not, so this turns the check off. If the program defines this
+ * function too, its definition wins.
  */
 EXPORTED const char *__asan_default_options(void);
 const char *__asan_default_options(void)

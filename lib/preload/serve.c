@@ -44,7 +44,7 @@ static bool settings_allow(struct settings *settings)
 	return settings->backend != PINNED_BACKEND_DRIVER && settings->cuda != SETTING_CUDA_OFF;
 }
 
-/* What allocations and registrations both need. OUTCOME_SERVED if nothing is in the way. */
+/* Checks what allocations and registrations both need. Returns OUTCOME_SERVED if all is well. */
 static enum outcome request_check(size_t size, unsigned int flags, CUdevice *device,
 				  struct settings *settings)
 {
@@ -73,9 +73,9 @@ static size_t mapping_size(size_t size)
 }
 
 /*
- * Huge pages want a multiple of 2 MiB, where the kernel does not put shared memory
- * by itself. So this finds room for a little more, and asks for the aligned part.
- * If another thread takes that first, any other address serves, a little more slowly.
+ * Huge pages need an address that is a multiple of 2 MiB, and the kernel does not align shared
+ * memory by itself. So this finds a slightly larger gap, and asks for the aligned part of it. If
+ * another thread takes the gap first, we get another address, which is only a little slower.
  */
 static void *mapping_make(size_t size, bool want_huge)
 {
@@ -95,7 +95,7 @@ static void *mapping_make(size_t size, bool want_huge)
 	return memory;
 }
 
-/* Programs give the driver's blocks to kernels as they are, without asking for another address. */
+/* Programs pass host addresses of the driver's blocks to kernels, so ours must allow that too. */
 static bool device_uses_host_addresses(CUdevice device)
 {
 	int same = 0;
@@ -148,7 +148,10 @@ static enum outcome block_make(void **ptr, size_t size, unsigned int flags)
 	return outcome;
 }
 
-/* The block leaves the table first, since its addresses may come straight back as another's. */
+/*
+ * Removes the block from the table before unmapping it, since another block may get the same
+ * addresses at once.
+ */
 static void block_release(const struct block *claimed)
 {
 	blocks_remove(claimed);
@@ -196,7 +199,7 @@ CUresult serve_free_host(void *ptr)
 		return result;
 	}
 	block_release(&block);
-	/* A block that has died with its context is an unknown address. */
+	/* If the block died with its context, answer as the driver does for an unknown address. */
 	return result ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
 
@@ -210,7 +213,10 @@ CUresult serve_host_flags(unsigned int *flags, void *ptr)
 	return result;
 }
 
-/* The driver gives its own blocks addresses in whole 2 MiB, and registered memory in pages. */
+/*
+ * The driver reports the mapping size of its own blocks in multiples of 2 MiB, but that of
+ * registered memory in pages. Ours must look like its own.
+ */
 static void attribute_correct(CUpointer_attribute attribute, void *value, CUdeviceptr ptr)
 {
 	struct block block;

@@ -74,7 +74,7 @@ int folder_list(const struct home *home, home_entry_fn fn, void *arg)
 	return 0;
 }
 
-/* Root too keeps out of others' files: whoever planted one could read what was put in it. */
+/* Even root must not use another user's file, since that user could read what root put in it. */
 static int file_check(const struct home *home, const char *name, const struct stat *st)
 {
 	bool of_our_group = st->st_gid == getegid() || group_member(st->st_gid);
@@ -93,7 +93,10 @@ static int file_check(const struct home *home, const char *name, const struct st
 		name, st->st_uid, st->st_gid, st->st_mode & ACCESSPERMS);
 }
 
-/* Judges what is there before opening it, since the name may pass to another file meanwhile. */
+/*
+ * Checks the file through an O_PATH descriptor and then reopens that same descriptor, because the
+ * name may be given to another file in between.
+ */
 static int folder_find(const struct home *home, const char *name, struct store *store)
 {
 	int found = openat(home->fd, file_name(name).text, O_PATH | O_NOFOLLOW | O_CLOEXEC), err;

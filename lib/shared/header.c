@@ -30,7 +30,10 @@ void header_unmap(struct header *header, const struct store *store)
 		munmap(header, store_grain(store->kind));
 }
 
-/* Only tmpfs has write(). The others have set their pages aside, so a store cannot fail. */
+/*
+ * Only tmpfs supports write(). The other kinds of file are written through a mapping, which cannot
+ * raise SIGBUS because their pages are already reserved.
+ */
 int header_write(const struct store *store, struct layout *layout)
 {
 	struct header *header;
@@ -109,7 +112,10 @@ static const char *label_flaw(const char *label)
 	return NULL;
 }
 
-/* A writer fills the label that does not count, so ours changes only after the count has. */
+/*
+ * A writer fills the other label and then raises the counter. So if the counter is unchanged after
+ * we have copied the current label, no writer has touched it.
+ */
 void label_read(struct header *header, char label[PINNED_LABEL_MAX + 1])
 {
 	uint64_t changes;
@@ -139,8 +145,8 @@ static int label_check(const char *label)
 }
 
 /*
- * Keeps this process's threads apart, by holding its id while one of them writes. Unlike a
- * mutex it cannot be inherited locked, since a forked child has another id.
+ * A lock between this process's threads, which holds the process id while one of them writes.
+ * Unlike a mutex it cannot be inherited locked, since a forked child has another id.
  */
 static _Atomic pid_t label_writer;
 

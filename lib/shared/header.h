@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * What a named region keeps about itself, at the start of its file. This is a stored
- * format: Documentation/regions.md describes it, and later releases must read it.
+ * The header at the start of a named region's file. This is a stored format:
+ * Documentation/regions.md describes it, and later releases must be able to read it.
  */
 #ifndef PINNED_SHARED_HEADER_H
 #define PINNED_SHARED_HEADER_H
@@ -26,7 +26,7 @@ struct layout {
 
 struct header {
 	struct layout layout;
-	_Atomic uint64_t label_changes; /* modulo 2, it picks the label that counts */
+	_Atomic uint64_t label_changes; /* modulo 2, this is the index of the current label */
 	uint64_t reserved[2];
 	_Atomic char labels[2][PINNED_LABEL_MAX + 1];
 };
@@ -47,7 +47,10 @@ int header_map(const struct store *store, const char *name, struct layout *layou
 /* @header may be NULL. */
 void header_unmap(struct header *header, const struct store *store);
 
-/* Takes no lock, and gives a label that was whole at some moment; none if that is not text. */
+/*
+ * Takes no lock, yet never gives a label that is half written. If the stored bytes are not valid
+ * text, it gives the empty string.
+ */
 void label_read(struct header *header, char label[PINNED_LABEL_MAX + 1]);
 int label_write(struct header *header, int fd, const char *label);
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* A home: a place that keeps regions' files under their names. */
+/* A home is where named regions are kept: a folder, or the kernel module. */
 #ifndef PINNED_SHARED_HOME_H
 #define PINNED_SHARED_HOME_H
 
@@ -14,7 +14,7 @@ struct home {
 	enum store_kind kind;
 };
 
-/* What a new region is to be like. */
+/* What the caller asks of a region that may have to be created. */
 struct wish {
 	struct host *host; /* may be NULL if the size is 0 */
 	struct settings settings;
@@ -28,7 +28,7 @@ struct home_entry {
 	char name[PINNED_NAME_MAX + 1];
 	enum store_kind kind;
 	uint64_t inode;
-	uid_t scope; /* in the module: who is root where it was made */
+	uid_t scope; /* in the module: the host's uid for root in the creator's user namespace */
 	uid_t uid;
 	gid_t gid;
 	mode_t mode;
@@ -38,7 +38,10 @@ struct home_entry {
 
 typedef void (*home_entry_fn)(const struct home_entry *entry, void *arg);
 
-/* Names are valid, and a store has no file on entry. After a failure it may have one. */
+/*
+ * Each operation is given a valid name. find() and make() are given a store that has no file, and
+ * may leave one in it even if they fail.
+ */
 struct home_ops {
 	/* -ENOENT if there is no such name, and -EACCES if the caller may not use it. */
 	int (*find)(const struct home *home, const char *name, struct store *store);
@@ -55,7 +58,10 @@ struct home_ops {
 int folder_open(struct home *home, const char *path);
 int folder_list(const struct home *home, home_entry_fn fn, void *arg);
 
-/* module.c: named leases. Listing them needs no access to the device. */
+/*
+ * module.c: leases (files of the module's pages) that have a name. Listing them needs no access to
+ * the device.
+ */
 int module_open(struct home *home);
 void module_list(home_entry_fn fn, void *arg);
 int module_unlink_in_scope(uid_t scope, const char *name);

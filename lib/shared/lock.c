@@ -7,7 +7,7 @@
 
 #define RETRY_NS (200 * NS_PER_US)
 
-/* After a failed attempt: pauses if another is worth making. */
+/* Call this after a failed attempt. If another is worth making, it pauses and returns true. */
 static bool lock_retry(uint64_t start_ns, unsigned int patience_ms)
 {
 	if ((errno != EAGAIN && errno != EACCES) ||

@@ -9,13 +9,13 @@
 #include "base/util.h"
 
 /*
- * A range of a file. The lock is the whole process's: its threads do not exclude
- * each other, and closing any of its descriptors of that file drops the lock.
+ * Locks a range of a file. The lock belongs to the whole process: its threads do not exclude each
+ * other, and closing any of its descriptors of that file drops the lock.
  */
 bool range_lock(int fd, uint64_t offset, size_t size, unsigned int patience_ms);
 void range_unlock(int fd, uint64_t offset, size_t size);
 
-/* A folder or a device, against every other opening of it. */
+/* Locks a folder or a device. This excludes every other open() of it, even in this process. */
 bool file_lock(int fd, unsigned int patience_ms);
 void file_unlock(int fd);
 

@@ -49,7 +49,10 @@ static int module_find(const struct home *home, const char *name, struct store *
 	return 0;
 }
 
-/* A short reserve does not send the region to the folder: racing creators might then make two. */
+/*
+ * If the module's reserve is too small, this fails rather than using the folder. Otherwise racing
+ * creators might make one region in each.
+ */
 static int module_make(const struct home *home, const struct wish *wish, struct store *store)
 {
 	uint64_t size = header_file_size(STORE_KMOD, wish->size);

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT
 /*
- * A region is made whole under no name and then linked, which only one of any
- * racing creators can do. A creator that is killed before that leaves nothing.
+ * A new region's file is set up completely before it is linked under its name. If creators race,
+ * only one link succeeds. A creator that is killed before it links leaves nothing behind.
  */
 #include "shared/names.h"
 
@@ -114,8 +114,9 @@ static int home_create(const struct home *home, const char *name, const struct w
 }
 
 /*
- * Creators take turns, so that none sees another's attempt as a lack of room, or makes the same
- * name in the other home. So all lock the first home, whichever one they make regions in.
+ * Creators take turns, so that none mistakes another's unfinished file for a lack of room, or
+ * creates the same name in the other home. They all lock the first home for that, whichever one
+ * they create regions in.
  */
 static int homes_create(const struct homes *homes, const char *name, const struct wish *wish,
 			struct store *store, bool *created)

@@ -78,7 +78,7 @@ static int unfilled_check(const struct pinned_shared *shared, const struct wish 
 
 	if (!pieces_absent(&shared->store, shared->size))
 		return 0;
-	/* Others may be filling the region. Reading the room first counts no page twice. */
+	/* Others may be filling the region. Read the free space first, so no page counts twice. */
 	budget_read(&(struct budget){ &wish->host->cgroups, &wish->placement.topology }, &room);
 	if (fstatfs(shared->store.fd, &fs))
 		return error_errno("fstatfs");
@@ -146,7 +146,10 @@ static int shared_start(struct pinned_shared *shared, struct pieces_plan *plan)
 	return err ?: shared_attach(shared, NULL);
 }
 
-/* A size that is known is counted first, so that a region over the cap is not left behind. */
+/*
+ * If the size is given, it is checked against the pool's cap first. Otherwise a region that is over
+ * the cap would be created, and then left behind when the call fails.
+ */
 static int shared_open(struct pinned_shared *shared, const char *name, const struct wish *wish)
 {
 	struct pinned_pool *pool = shared->pool;

@@ -92,7 +92,10 @@ size_t pieces_absent(const struct store *store, size_t size)
 	return fstat(store->fd, &st) ? size : sub_or_zero(size, (uint64_t)st.st_blocks * 512);
 }
 
-/* Pages that exist need no room, and may be pinned by others, so they stay as they are. */
+/*
+ * Whether the range's pages all exist. Such pages need no more memory, and another process may have
+ * pinned them, so they are left as they are.
+ */
 static bool range_exists(const struct pieces *pieces, const struct span *range)
 {
 	const struct region *whole = pieces->plan.whole;
@@ -160,7 +163,7 @@ static int piece_pin(struct pieces *pieces, struct region *piece, bool urgent)
 	return err;
 }
 
-/* One that is wanted if there is any, and else the next in line. */
+/* Takes a piece that someone is waiting for, or else the next in line. */
 static size_t piece_take(struct pieces *pieces, bool *urgent)
 {
 	enum piece_state sought = pieces->wanted ? PIECE_WANTED : PIECE_QUEUED;
@@ -233,7 +236,7 @@ int pieces_start(const struct pieces_plan *plan, struct pieces **result)
 
 	if (err)
 		return err;
-	/* Without CUDA no copy can fail at an edge, so there are pieces even with no record. */
+	/* Without CUDA no copy can fail at a piece's edge, so pieces need no record size. */
 	piece_size = plan->record || !ctx ? piece_size_choose(plan->record ?: 1) : whole->size;
 	count = howmany(plan->size, piece_size);
 	pieces = calloc(1, sizeof(*pieces) + count * sizeof(pieces->at[0]));

@@ -21,7 +21,7 @@ struct pieces_plan {
 /* Refuses a record that cannot be the unit of a region's pieces. */
 int record_check(size_t record, size_t size);
 
-/* How much of a region's @size bytes its file is yet to get. */
+/* Returns how many of the region's @size bytes have no pages in its file yet. */
 size_t pieces_absent(const struct store *store, size_t size);
 
 /* The result is freed with free(), after pieces_end() or in a forked child. */

@@ -32,7 +32,10 @@ size_t shared_round(struct host *host, const struct settings *settings, size_t s
 int shared_map(struct pinned_shared *shared, uint64_t offset, size_t size);
 void shared_unmap(const struct pinned_shared *shared);
 
-/* Hands the counted region to the pool's tracking. On failure it is unpinned and unmapped. */
+/*
+ * Makes the region known to the pool, so that work can be recorded on it. Its size must already
+ * count towards the pool's cap. On failure the region is unpinned and unmapped.
+ */
 int shared_attach(struct pinned_shared *shared, const struct obtained *obtained);
 
 #endif

@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "base/size.h"
 
-/* A share of what is available is left too, as page tables grow with the size. */
+/* The margin also has 1/200 of what is available, since page tables grow with the size. */
 #define MARGIN_SHARE 200
 /* Programs that post no claims may be using up the same limit, so it is read again this often. */
 #define RECHECK_BYTES (128 * MIB)
@@ -14,13 +14,16 @@
 /* How long to wait for memory while those ahead make no progress, and how long in all. */
 #define MEMORY_PATIENCE_NS (2000 * NS_PER_MS)
 #define MEMORY_WAIT_MAX_NS (60000 * NS_PER_MS)
-/* The same for CPUs. In all, that is about the time which cudaHostAlloc() would take. */
+/* The same for CPUs. The longest wait is about what cudaHostAlloc() would take for the size. */
 #define CPU_PATIENCE_NS (100 * NS_PER_MS)
 #define CPU_WAIT_MAX_NS(size) ((size) / 2)
-/* A smaller fault is over before a turn would come. */
+/* A smaller fault does not wait for CPUs, since it would be over before its turn came. */
 #define TURNS_FROM (256 * MIB)
 
-/* Claims from before this have been waited for in vain: their process is stopped, or lies. */
+/*
+ * Claims from before this time are ignored. We have waited for them in vain, so their process is
+ * stopped or the claim is forged.
+ */
 static _Atomic uint64_t stale_before_us;
 
 static uint64_t less_margin(uint64_t available)
@@ -73,7 +76,10 @@ static int permit_wait(const struct permit *permit, size_t size, const atomic_bo
 	uint64_t start = clock_ns(), progress = start, least = UINT64_MAX;
 
 	for (;; sleep_ns(POLL_NS)) {
-		/* In this order, pages that are faulted meanwhile count twice rather than never. */
+		/*
+		 * Reading the claims before the limits means that a page which is faulted in
+		 * between is counted twice. In the other order it would not be counted at all.
+		 */
 		struct queue ahead = claims_ahead(claim, stale_before_us);
 		uint64_t now = clock_ns();
 		struct headroom room;
@@ -96,7 +102,7 @@ static int permit_wait(const struct permit *permit, size_t size, const atomic_bo
 		} else if (now - progress > MEMORY_PATIENCE_NS) {
 			if (!ahead.oldest_us)
 				return 0;
-			/* The others may only be waiting for the oldest, as we are. */
+			/* Skip only the oldest claim: the others may be waiting for it too. */
 			stale_before_us = ahead.oldest_us + 1;
 			progress = now;
 		}

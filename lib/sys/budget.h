@@ -1,12 +1,15 @@
 /* SPDX-License-Identifier: MIT */
-/* Faulting ordinary memory without passing a limit, even together with other processes. */
+/*
+ * Faulting in more memory than a limit allows wakes the OOM killer. So a thread first gets a
+ * permit, which checks the limits and allows for what other processes are about to fault.
+ */
 #ifndef PINNED_SYS_BUDGET_H
 #define PINNED_SYS_BUDGET_H
 
 #include "sys/claim.h"
 #include "sys/limits.h"
 
-/* What ordinary memory is measured against. */
+/* The cgroups and NUMA nodes whose limits apply to ordinary memory. */
 struct budget {
 	const struct cgroups *cgroups;
 	const struct topology *topology;
@@ -23,24 +26,29 @@ struct permit {
 	_Atomic uint64_t checked_ns;
 };
 
-/* What may be faulted now, less a margin. */
+/* Tells how much may be faulted now, after leaving a safety margin. */
 void budget_read(const struct budget *budget, struct headroom *room);
 int budget_error(size_t size, const struct headroom *room);
 
-/* Before permit_get(): has a large fault take turns with others that use the same CPUs. */
+/*
+ * Call this before permit_get(), to make a large fault wait its turn behind others that use the
+ * same CPUs.
+ */
 void permit_use_cpus(struct permit *permit, const cpu_set_t *cpus, unsigned int quota,
 		     unsigned int threads);
 
 /*
- * Waits, for a bounded time, for those who came first and may leave too little memory or
- * no CPUs. -ENOMEM if @size is not available, or -ECANCELED if @cancel (or NULL) is set.
+ * Waits while earlier claims might leave too little memory or no free CPUs, but only for a bounded
+ * time. Returns -ENOMEM if @size is not available, and -ECANCELED once *@cancel is set. @cancel may
+ * be NULL.
  */
 int permit_get(struct permit *permit, const struct budget *budget, size_t size,
 	       const atomic_bool *cancel);
 
 /*
- * Call these two before and after each step of the faulting, on any thread. The first
- * is false if something else has taken the memory. They do nothing without a permit.
+ * Call permit_holds() before each step of the faulting and permit_spend() after it, on any thread.
+ * The first returns false if something else has used up the memory meanwhile. Both do nothing if
+ * the permit has not been granted.
  */
 bool permit_holds(struct permit *permit, size_t size);
 void permit_spend(struct permit *permit, size_t size);

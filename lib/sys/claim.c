@@ -78,7 +78,7 @@ void claim_withdraw(struct claim *claim)
 {
 	if (claim->fd < 0)
 		return;
-	/* Closing is not enough, if a child was forked meanwhile. */
+	/* Closing would not drop the lock if a child that was forked meanwhile shares the file. */
 	lock_range(claim->fd, F_UNLCK, claim->slot, claim->slot + SLOT - 1);
 	close(claim->fd);
 	claim->fd = -1;
@@ -107,7 +107,10 @@ static void queue_add(struct queue *queue, const struct claim *claim, const stru
 		queue->threads += end % (1 << THREADS_BITS);
 }
 
-/* The kernel names any one lock in a range, so each that is found leaves two ranges to search. */
+/*
+ * F_OFD_GETLK reports one arbitrary lock in a range. So after each that it finds, the ranges on
+ * both sides remain to be searched.
+ */
 struct queue claims_ahead(const struct claim *claim, uint64_t since_us)
 {
 	struct {

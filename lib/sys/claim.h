@@ -1,10 +1,11 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * Claims: how threads and processes tell each other of memory that they are about to fault.
+ * A claim tells other threads and processes of memory that is about to be faulted in.
  *
- * A claim is a read lock on a range of /proc/meminfo, and the range's two ends hold all
- * that it says. Any user can take or see such a lock, none blocks another, and it goes
- * with its process. Since anyone can forge one, it may delay others but never refuse them.
+ * It is a read lock on a byte range of /proc/meminfo, and its contents are encoded in the range's
+ * two offsets. Any user can take or see such a lock, read locks never block each other, and the
+ * kernel drops them when the process dies. Since anyone can forge a claim, it may delay a request
+ * but must never be the reason for refusing one.
  */
 #ifndef PINNED_SYS_CLAIM_H
 #define PINNED_SYS_CLAIM_H
@@ -19,12 +20,12 @@ struct claim {
 	uint8_t cpus_tag; /* the same for claims that use the same CPUs */
 	uint8_t cgroup_tag; /* and for those that share a cgroup's limit */
 
-	int fd; /* -1 if nobody could be told */
+	int fd; /* -1 if the claim could not be posted */
 	uint64_t slot, posted_us;
 	_Atomic size_t remaining;
 };
 
-/* What the claims that came before one add up to. */
+/* The totals of the claims that were posted before a given one. */
 struct queue {
 	uint64_t bytes, cgroup_bytes;
 	uint64_t oldest_us; /* when the first of them was posted, or 0 */
@@ -39,7 +40,7 @@ void claim_reduce(struct claim *claim, size_t size);
 
 void claim_withdraw(struct claim *claim);
 
-/* Leaves out those that were posted before @since_us, by clock_ns(). */
+/* Adds up the claims before @claim, except those older than @since_us on clock_ns()'s clock. */
 struct queue claims_ahead(const struct claim *claim, uint64_t since_us);
 
 #endif

@@ -125,7 +125,10 @@ void cgroup_find(struct cgroup *cgroup, const char *controller, const char *memb
 	fclose(mounts);
 }
 
-/* Levels are lengths of a prefix of the path, from our cgroup to the mount point; 0 ends them. */
+/*
+ * A level is our cgroup or one of its ancestors, given as the length of its prefix of the path. The
+ * last level is the mount point, and its parent is 0.
+ */
 static int level_first(const struct cgroup *cgroup)
 {
 	return cgroup->version ? (int)strlen(cgroup->path) : 0;
@@ -183,7 +186,10 @@ static uint64_t cgroup_used(const struct cgroup *cgroup, int level)
 		sysfile_field(stat, v1 ? "total_inactive_file" : "inactive_file");
 	dirty = sysfile_field(stat, v1 ? "total_dirty" : "file_dirty") +
 		sysfile_field(stat, v1 ? "total_writeback" : "file_writeback");
-	/* Some of the dentries and inodes are in use. Version 1 has no such figure. */
+	/*
+	 * An eighth of the reclaimable slab is taken to be in use, as some dentries and inodes
+	 * always are. Version 1 does not report this figure.
+	 */
 	slab = sysfile_field(stat, "slab_reclaimable");
 	return sub_or_zero(usage, sub_or_zero(cache, dirty) + slab - slab / 8);
 }

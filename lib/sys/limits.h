@@ -20,10 +20,10 @@ struct cgroups {
 	uint8_t tag; /* the same for all processes that share a memory cgroup's limit */
 };
 
-/* Left for the rest of the process, and for the page tables of the kernel and the driver. */
+/* This much is left for the rest of the process, and for the kernel's and driver's page tables. */
 #define HEADROOM_MARGIN (16 * MIB)
 
-/* Ordinary memory, by the tightest of the limits. Clean page cache counts as available. */
+/* How much ordinary memory the tightest limit leaves. Clean page cache counts as available. */
 struct headroom {
 	uint64_t available;
 	uint64_t total;

@@ -41,7 +41,7 @@ static bool starts_with(const char *text, const char *prefix)
 	return !strncmp(text, prefix, strlen(prefix));
 }
 
-/* Goes by the device, since the file's name may be gone or lie outside our root. */
+/* Finds the mount by device number, since the file may be deleted or lie outside our root. */
 static enum backing mount_backing(const struct map_line *line)
 {
 	FILE *mounts = fopen("/proc/self/mountinfo", "re");
@@ -81,7 +81,7 @@ static enum backing file_backing(const struct map_line *line)
 		if (starts_with(line->name, unlisted[i]))
 			return BACKING_MEMORY;
 	}
-	/* A container's /dev is a tmpfs too, and its device nodes map anything but memory. */
+	/* A container's /dev is a tmpfs too, but its device nodes do not map tmpfs pages. */
 	if (starts_with(line->name, "/dev/") && !starts_with(line->name, "/dev/shm/") &&
 	    !starts_with(line->name, "/dev/hugepages"))
 		return BACKING_OTHER;

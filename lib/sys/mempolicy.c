@@ -9,7 +9,7 @@
 /* MPOL_PREFERRED_MANY, which headers before Linux 5.15 lack. */
 #define PREFERRED_MANY 5
 
-/* Where seccomp refuses the question, it has refused to set a policy too. */
+/* If seccomp refuses this call, we assume that it has also kept any policy from being set. */
 static int mode_get(const void *addr, unsigned long flags)
 {
 	int mode = MPOL_DEFAULT;
@@ -36,7 +36,7 @@ enum mempolicy mempolicy_at(const void *addr)
 	}
 }
 
-/* A refusal costs little: the thread then faults on the node where it runs. */
+/* Failure is ignored: the thread then faults on the node where it runs. */
 void mempolicy_prefer(int node)
 {
 	cpu_set_t nodes;

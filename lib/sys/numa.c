@@ -117,7 +117,7 @@ int placement_bind(void *addr, size_t size, int node)
 	unsigned long mask[CPU_SETSIZE / MASK_BITS] = { 0 };
 
 	mask[node / MASK_BITS] = 1UL << (node % MASK_BITS);
-	/* The kernel ignores the last of the bits that it is told of. */
+	/* The kernel reads one bit fewer than the count that it is given, hence the + 1. */
 	if (mbind(addr, size, MPOL_PREFERRED, mask, CPU_SETSIZE + 1UL, 0))
 		return error_errno("mbind");
 	return 0;
@@ -130,7 +130,7 @@ int placement_interleave(void *addr, size_t size, const cpu_set_t *nodes)
 	return 0;
 }
 
-/* For where seccomp refuses the system call. Lines end in "N0=512 N1=3 kernelpagesize_kB=4". */
+/* Used if seccomp refuses the system call. Lines end in "N0=512 N1=3 kernelpagesize_kB=4". */
 static int placement_from_maps(const void *addr)
 {
 	FILE *maps = fopen("/proc/self/numa_maps", "re");

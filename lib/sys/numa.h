@@ -28,7 +28,7 @@ void topology_cpus(const struct topology *topology, int node, cpu_set_t *cpus);
 /* Prefers @node for the mapping. A strict binding would wake the OOM killer on a full node. */
 int placement_bind(void *addr, size_t size, int node);
 
-/* Deals the mapping's pages out to @nodes in turn, by their index in the file. */
+/* Interleaves the mapping's pages over @nodes, by their index in the file. */
 int placement_interleave(void *addr, size_t size, const cpu_set_t *nodes);
 
 /* The node of a whole resident mapping, looked up every @stride bytes; -1 if several or unknown. */
