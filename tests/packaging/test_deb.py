@@ -80,7 +80,7 @@ def test_lintian_finds_nothing(debs):
 
 def test_the_packages_carry_man_pages_and_completion(debs):
     _, dev, tools, _ = (run("dpkg-deb", "--contents", deb) for deb in debs)
-    assert "man3/pinned_free.3.gz -> pinned_alloc.3.gz" in dev and "man7/libpinned.7.gz" in dev
+    assert "man3/pinned_free.3.gz -> libpinned-blocks.3.gz" in dev and "man7/libpinned.7.gz" in dev
     assert "man1/pinned.1.gz" in tools and "bash-completion/completions/pinned" in tools
     assert "systemd/system/pinned-region@.service" in tools
 

@@ -6,12 +6,12 @@ import textwrap
 from urllib.parse import unquote
 
 import pytest
-from tree import BUILD, FAKE_CUDA, HERE, TOP, run
+from tree import BUILD, FAKE_CUDA, HEADER, HERE, TOP, run
 
 DOCUMENTS = sorted([*TOP.glob("*.md"), *TOP.glob("Documentation/*.md")])
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.M | re.DOTALL)
-MAN_EXAMPLE = re.compile(r"^\.EX\n(#include.*?)^\.EE$", re.M | re.DOTALL)
-HEADERS = "cuda_runtime errno fcntl inttypes pinned stdio stdlib string sys/wait unistd"
+HEADER_EXAMPLE = re.compile(r"^ \* @code\n(.*?)^ \* @endcode$", re.M | re.DOTALL)
+HEADERS = "cuda_runtime errno fcntl inttypes pinned stdio stdlib string sys/mman sys/wait unistd"
 
 
 def example(path, match, code):
@@ -24,10 +24,9 @@ def examples():
         for match in FENCE.finditer(path.read_text()):
             if match[1].lower() == "c":
                 yield example(path, match, textwrap.dedent(match[2]))
-    for path in sorted(TOP.glob("Documentation/man/*.[37]")):
-        for match in MAN_EXAMPLE.finditer(path.read_text()):
-            code = match[1].replace("\\&", "").replace("\\-", "-").replace("\\e", "\\")
-            yield example(path, match, code)
+    for match in HEADER_EXAMPLE.finditer(HEADER):
+        code = re.sub(r"^ \*", "", match[1], flags=re.M)
+        yield example(TOP / "lib/include/pinned.h", match, code)
 
 
 def program_of(code):

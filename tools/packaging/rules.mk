@@ -2,7 +2,7 @@
 
 PKGCONFIGDIR ?= $(LIBDIR)/pkgconfig
 CMAKEDIR = $(LIBDIR)/cmake/libpinned
-MAN_PAGES := $(wildcard Documentation/man/*.[37])
+DOXYGEN ?= doxygen
 
 # Usage: $(call install_template,NAME,DIR) fills in tools/packaging/NAME.in.
 # Done at install time, as PREFIX may differ from that of the build.
@@ -18,7 +18,7 @@ define install_template
 	chmod 644 $(DESTDIR)$(2)/$(1)
 endef
 
-.PHONY: install-lib install-man
+.PHONY: man install-lib install-man
 
 install: install-lib install-man
 
@@ -37,10 +37,23 @@ install-lib: $(LIB_SHARED) $(LIB_STATIC)
 		echo ldconfig; PATH=$$PATH:/sbin ldconfig; \
 	fi
 
-install-man:
-	tools/packaging/install-man.sh $(DESTDIR)$(MANDIR) $(MAN_PAGES)
+man: $(BUILD)/man/man7/libpinned.7
 
-PACKAGING_DEBS := build-essential debhelper dh-dkms
+$(BUILD)/man/man7/libpinned.7: lib/include/pinned.h tools/packaging/Doxyfile tools/packaging/man.sh
+	DOXYGEN='$(DOXYGEN)' tools/packaging/man.sh $(VERSION) $(BUILD)/man
+
+# Only the man pages of the C API need Doxygen, so everything else installs without it.
+ifneq ($(shell command -v $(DOXYGEN)),)
+all: man
+install-man: man
+	install -D -m 644 -t $(DESTDIR)$(MANDIR)/man7 $(BUILD)/man/man7/*
+	install -D -m 644 -t $(DESTDIR)$(MANDIR)/man3 $(BUILD)/man/man3/*
+else
+install-man:
+	@echo "Doxygen was not found, so the C API's man pages are left out. pinned.h has the same text."
+endif
+
+PACKAGING_DEBS := build-essential debhelper dh-dkms doxygen
 
 .PHONY: deb abi-check abi-record
 
