@@ -52,7 +52,7 @@ _pinned_copies: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakVal
 
 
 class _ArchiveEnds:
-    """A file for `torch.save` that keeps what comes before and after the data that it skips."""
+    """A file for `torch.save` under `skip_data()`. It keeps the bytes before and after the gap."""
 
     def __init__(self) -> None:
         self.ends = [bytearray()]
@@ -143,7 +143,7 @@ class Stager(staging.AsyncStager):
 
 
 class _Committing(filesystem.FileSystem):
-    """PyTorch removes the old metadata and then renames the new. The rename alone is atomic."""
+    """Keeps PyTorch from removing the old metadata, so that one atomic rename replaces it."""
 
     def rm_file(self, path: str | os.PathLike[str]) -> None:
         pass
@@ -207,7 +207,7 @@ class Writer(Stager, filesystem.FileSystemWriter):
         return plan
 
     def _data_files(self) -> dict[Path, str | None]:
-        """Each with the token that its writer drew, or None for one of PyTorch's."""
+        """Maps each data file to the random token in its name, or to None if PyTorch wrote it."""
         matches = ((path, _DATA_FILE.fullmatch(path.name)) for path in Path(self.path).iterdir())
         return {path: match["token"] for path, match in matches if match}
 
@@ -215,7 +215,10 @@ class Writer(Stager, filesystem.FileSystemWriter):
         return FileDraft(Path(self.path, _METADATA), durable=False)  # which is never committed
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        """Clears what unfinished saves left. One that still runs loses its mark, and so fails."""
+        """Removes the files of unfinished saves, and creates an empty file to mark this one.
+
+        If an earlier save is still running, its mark is removed too, and its `finish` then fails.
+        """
         with self._folder_lock():
             # The metadata is a pickle, so it is searched for the names of its files, not loaded.
             metadata = b""
@@ -232,7 +235,7 @@ class Writer(Stager, filesystem.FileSystemWriter):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         files: dict[Path, list[Part]] = {}
         results = []
-        # The plan cannot bring the token, since a planner may hand out the last save's plan again.
+        # Each rank picks a token here. One in the plan might repeat, since planners cache plans.
         prefix = f"{plan.storage_data.prefix}{secrets.token_hex(8)}_"
         for number, items in enumerate(files_divide(plan.items, list(map(_item_size, plan.items)))):
             name, offset = f"{prefix}{number}.distcp", 0
@@ -284,7 +287,10 @@ class Reader(filesystem.FileSystemReader):
         self._items = metadata.state_dict_metadata
 
     def _locate(self, item: ReadItem, file: OpenFile) -> Stored | None:
-        """None for all but a contiguous tensor in the archive that this PyTorch would write."""
+        """Finds an item's bytes in the file. Returns None if PyTorch's reader must load it.
+
+        That is so unless it is a contiguous tensor, in the archive that this PyTorch would write.
+        """
         index, place = item.storage_index, self.storage_data[item.storage_index]
         whole = self._items[index.fqn]
         if not isinstance(whole, TensorStorageMetadata) or place.transform_descriptors:
@@ -306,7 +312,7 @@ class Reader(filesystem.FileSystemReader):
             by_file.setdefault(self.storage_data[item.storage_index].relative_path, []).append(item)
         size = sum(Path(self.path, name).stat().st_size for name in by_file)
         flags, others = read_flags(self._direct, size), []
-        # Another planner may hand out one buffer again and again.
+        # A custom planner may give every item the same buffer, so read its items one by one.
         together = type(planner).resolve_tensor is DefaultLoadPlanner.resolve_tensor
         for name, items in by_file.items():
             file, found = OpenFile(Path(self.path, name)), []
