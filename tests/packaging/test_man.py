@@ -33,12 +33,16 @@ def pages(prefix):
 
 
 def test_doxygen_finds_everything_described(tmp_path):
-    """It warns of any function, struct, field or constant that has no comment."""
+    """It warns of any function, struct, field or macro that has no comment."""
     config = (TOP / "tools/packaging/Doxyfile").read_text()
     # Doxygen passes over what lies outside the topics unless the file itself has a comment.
     (tmp_path / "pinned.h").write_text("/** @file */\n" + HEADER.replace("#define PINNED_H\n", ""))
     (tmp_path / "Doxyfile").write_text(config + "INPUT = pinned.h\nWARN_AS_ERROR = YES\n")
     assert run("doxygen", cwd=tmp_path) == ""
+
+
+def test_every_enumerator_is_described():
+    assert re.findall(r"(?<!\*/)\n\t(PINNED_\w+) =(?!.*/\*\*<)", HEADER) == []
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
