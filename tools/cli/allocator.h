@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: MIT */
-/* One interface to libpinned and to its peers, so that the same loops drive them all. */
+/*
+ * One interface to libpinned and to the allocators it is compared with, so that the same code
+ * measures them all.
+ */
 #ifndef PINNED_CLI_ALLOCATOR_H
 #define PINNED_CLI_ALLOCATOR_H
 
@@ -8,7 +11,7 @@
 
 struct CUstream_st;
 
-/* Calls return 0, or nonzero with the cause in error(). One state is open at a time. */
+/* Calls return 0, or nonzero with the cause in error(). Only one state may be open at a time. */
 struct allocator {
 	/* Starts with no memory held; close() gives it all back. */
 	int (*open)(int device, void **state);
@@ -18,17 +21,17 @@ struct allocator {
 	int (*alloc)(void *state, size_t size, struct CUstream_st *stream, void **block);
 	int (*free)(void *state, void *block, struct CUstream_st *stream);
 
-	/* The most memory held since open(). NULL for an allocator that keeps none back. */
+	/* The most memory held since open(). NULL if the allocator does not cache memory. */
 	uint64_t (*peak_reserved)(void *state);
 
 	/* The calling thread's last failure. */
 	const char *(*error)(void);
 
-	/* Where a host block's bytes are. NULL if the block is that address. */
+	/* Gives the address of a host block's bytes. NULL if @block is that address already. */
 	void *(*address)(void *block);
 };
 
-/* Their state is the struct pinned_pool. The first ignores streams. */
+/* libpinned's allocators, whose state is a struct pinned_pool. allocator_host ignores streams. */
 extern const struct allocator allocator_host, allocator_host_async, allocator_device;
 
 #endif

@@ -14,7 +14,7 @@ enum cli_exit {
 	CLI_USAGE = 2,
 };
 
-/* argv[0] is the command's name; the result is an enum cli_exit. */
+/* The subcommands. argv[0] is the subcommand's name, and the result is an enum cli_exit. */
 int cmd_bench(int argc, char **argv);
 int cmd_doctor(int argc, char **argv);
 int cmd_load(int argc, char **argv);
@@ -27,7 +27,7 @@ int cmd_status(int argc, char **argv);
 /* Set by --json. Standard output then holds one JSON object and nothing else. */
 extern bool cli_json;
 
-/* Ends every table of options. A command's own options use other letters. */
+/* Ends every table of options, and adds --json and --help. Their letters are taken. */
 /* clang-format off */
 #define CLI_OPTIONS_END \
 	{ "help", no_argument, NULL, 'h' }, { "json", no_argument, NULL, 'j' }, { 0 }
@@ -39,7 +39,7 @@ extern bool cli_json;
  */
 int cli_option(int argc, char **argv, const struct option *options, const char *help);
 
-/* These read the value of @what, such as "--size", or exit with CLI_USAGE. */
+/* These parse @text, the value of the option @what (such as "--size"), or exit with CLI_USAGE. */
 size_t cli_size(const char *what, const char *text);
 long cli_integer(const char *what, const char *text, long min, long max);
 
@@ -51,7 +51,7 @@ int cli_usage(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* cli_fail() with pinned_last_error(). */
 int cli_fail_library(void);
 
-/* One line on standard error, if that is a terminal; redrawn at most ten times a second. */
+/* Shows a progress line if standard error is a terminal, at most ten times a second. */
 void cli_progress(const char *label, uint64_t done, uint64_t total);
 
 /* Erases that line. Call it before printing results. */

@@ -14,7 +14,10 @@
 #define UTF8_NBSP "\xc2\xa0"
 #define UTF8_NARROW_NBSP "\xe2\x80\xaf"
 
-/* The next byte or, for UTF-16, a stand-in byte: nothing that matters lies outside ASCII. */
+/*
+ * Reads one character. UTF-16 outside ASCII becomes a space or '?', since no field that we use has
+ * any.
+ */
 static int char_read(struct csv *csv)
 {
 	int first = getc_unlocked(csv->in);

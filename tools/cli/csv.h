@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Lines and fields of a table, as programs, editors and spreadsheets save it. */
+/* Reads the lines and fields of a table, as programs, editors and spreadsheets save it. */
 #ifndef PINNED_CLI_CSV_H
 #define PINNED_CLI_CSV_H
 
@@ -15,16 +15,19 @@ struct csv {
 	FILE *in;
 	uint32_t line; /* the number of the line in @text, from 1 */
 	char text[CSV_MAX_LINE + 1];
-	bool unended; /* the file ends within that line */
+	bool unended; /* the file ends before that line's newline */
 
-	size_t count; /* up to the last field that is not empty */
+	size_t count; /* how many fields, not counting empty ones at the end */
 	const char *fields[CSV_MAX_FIELDS];
 
 	char storage[CSV_MAX_LINE + 1];
 	bool after_cr, utf16, big_endian;
 };
 
-/* Reads a line of UTF-8 or UTF-16 with any ending: 1, 0 at the end of the file, or -errno. */
+/*
+ * Reads a line of UTF-8 or UTF-16 with any line ending. Returns 1, 0 at the end of the file, or
+ * -errno.
+ */
 int csv_read(struct csv *csv);
 
 /* Splits that line into fields, unquoted and trimmed. It may be tried with several separators. */

@@ -17,14 +17,17 @@ struct gpu {
 int gpu_open(struct gpu *gpu, int device);
 void gpu_close(struct gpu *gpu);
 
-/* Waits for all its work. Like the next two, this does nothing unless the GPU is open. */
+/* Waits for all work on the GPU. This and the next two do nothing unless the GPU is open. */
 int gpu_sync(const struct gpu *gpu);
 
-/* @streams starts zeroed, and is to be destroyed even after an error. */
+/* Pass @streams zeroed, and destroy them even after an error. */
 int gpu_streams_create(const struct gpu *gpu, CUstream *streams, size_t count);
 void gpu_streams_destroy(CUstream *streams, size_t count);
 
-/* A symbol of the loaded driver that the library itself has no use for, or NULL. */
+/*
+ * Looks up a function of the loaded driver that the library does not load itself. NULL if there is
+ * none.
+ */
 void *gpu_symbol(const char *name);
 
 /* Whether the loaded driver is the test suite's stand-in, whose timings mean nothing. */

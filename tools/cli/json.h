@@ -30,7 +30,7 @@ void json_int(struct json *json, const char *key, int64_t value);
 void json_bool(struct json *json, const char *key, bool value);
 void json_null(struct json *json, const char *key);
 
-/* What is not finite becomes null. */
+/* Infinity and NaN become null. */
 void json_double(struct json *json, const char *key, double value);
 
 #endif

@@ -14,7 +14,7 @@
 #include "json.h"
 #include "gpu/driver.h"
 
-/* Longer files pass through the same memory again. */
+/* A file is read into one buffer, the window. A longer file overwrites it again and again. */
 #define WINDOW_MAX GIB
 #define WINDOW_MIN (64 * KIB)
 #define PROGRESS_MS 100

@@ -15,7 +15,7 @@ const char *const module_count_names[MODULE_COUNTS] = {
 	[MODULE_DIRTY] = "dirty_bytes",
 };
 
-/* Pages move between the reads of two files, so read until the counts add up. */
+/* Each count is a file of its own and may change meanwhile, so read until they add up. */
 bool module_node_read(int id, struct module_node *node)
 {
 	uint64_t *bytes = node->bytes;

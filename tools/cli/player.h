@@ -20,10 +20,10 @@ struct player {
 	CUstream *streams;
 	struct player_slot *slots;
 	size_t next; /* the event to run next */
-	uint64_t elapsed_ns; /* in the allocator, since the start or the latest rewind */
+	uint64_t elapsed_ns; /* time in the allocator, since the start or the latest rewind */
 };
 
-/* Opens the allocator too. Errors are in pinned_last_error(), whoever the allocator is. */
+/* Also opens the allocator. Errors go to pinned_last_error(), even another allocator's. */
 int player_open(struct player *player, const struct trace *trace, const struct gpu *gpu,
 		const struct allocator *allocator);
 void player_close(struct player *player);
@@ -31,7 +31,10 @@ void player_close(struct player *player);
 /* Runs the events before @end. */
 int player_run(struct player *player, size_t end);
 
-/* Frees the blocks that are still live and waits for the GPU, leaving the allocator warm. */
+/*
+ * Frees the blocks that are still live and waits for the GPU. The allocator keeps its cached
+ * memory.
+ */
 int player_rewind(struct player *player);
 
 #endif

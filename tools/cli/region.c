@@ -26,7 +26,7 @@ static const char help[] =
 struct request {
 	struct pinned_shared_opts opts;
 	long node, scope; /* -1 unless given */
-	bool for_create; /* one of its options was given */
+	bool for_create; /* an option that only `create` takes was given */
 };
 
 /* @created is NULL for a plain list. */
@@ -57,7 +57,9 @@ static void log_drop(enum pinned_log_level level, const char *message, void *arg
 {
 }
 
-/* That the memory could not be locked is of no concern to a process that is about to end. */
+/*
+ * Prints the pool's fallbacks. A failure to lock is left out, since this process is about to end.
+ */
 static void fallbacks_print(struct pinned_pool *pool)
 {
 	for (int bit = 0; bit < FALLBACK_KINDS; bit++) {
@@ -96,7 +98,7 @@ static int region_create(const char *name, const char *size_text, const struct r
 	bool created = false;
 	int err;
 
-	/* "200" for "200G" would leave a region that the program then refuses. */
+	/* Catch "200" typed for "200G": the program that opens the region would refuse its size. */
 	if (size < SMALL_PAGE)
 		return cli_usage("'%s' is less than one page: add a unit, as in 4G", size_text);
 	if (request->node >= 0 && (request->opts.flags & PINNED_INTERLEAVE))

@@ -12,11 +12,11 @@
 struct reading {
 	struct region_list *list;
 	const char *only;
-	struct wish wish; /* of no size, so that nothing is made */
+	struct wish wish; /* with a size of 0, so that opening creates nothing */
 	int err;
 };
 
-/* The name may lead to another file by now. */
+/* Reads the region's header, unless its name has gone to another file since it was listed. */
 static void row_open(struct region_row *row, const struct wish *wish)
 {
 	struct header *header = NULL;

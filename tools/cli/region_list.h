@@ -10,17 +10,20 @@ struct region_row {
 	struct home_entry entry;
 	uint64_t size, resident;
 
-	bool opened; /* the caller may use the region, so what follows is known */
+	bool opened; /* this user may open the region, so the next two are known */
 	struct layout layout;
 	char label[PINNED_LABEL_MAX + 1];
 };
 
 struct region_list {
-	struct region_row *rows; /* by name; the caller frees them */
+	struct region_row *rows; /* sorted by name; the caller frees them */
 	size_t count;
 };
 
-/* Those that PINNED_CONF leads to; with @only, just those of that name. Sets the last error. */
+/*
+ * Lists the regions in the places that PINNED_CONF selects, or only those called @only if that is
+ * not NULL. Errors go to pinned_last_error().
+ */
 int region_list_read(struct region_list *list, const char *only);
 
 void region_list_print(const struct region_list *list);

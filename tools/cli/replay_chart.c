@@ -14,7 +14,7 @@ enum {
 	MAX_TICKS = 6,
 };
 
-/* The most that is live within each step, so that no spike is lost. */
+/* Finds the peak of live memory within each step, so that the chart loses no spike. */
 static void live_find(const struct trace *trace, uint64_t *live)
 {
 	uint64_t bytes = 0;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Reserved against live memory over the course of a trace. */
+/* A chart of the memory that a pool held, and the memory in use, over the course of a trace. */
 #ifndef PINNED_CLI_REPLAY_CHART_H
 #define PINNED_CLI_REPLAY_CHART_H
 

@@ -107,7 +107,7 @@ int cmd_reserve(int argc, char **argv)
 		return cli_usage("reserve takes one size, such as 4G");
 
 	size = cli_size("SIZE", argv[optind]);
-	/* "4" for "4G" would give away a reserve that may not be had again before a reboot. */
+	/* Catch "4" typed for "4G": freed huge pages may not come back before a reboot. */
 	if (size && size < PINNED_PAGE_SIZE && !strpbrk(argv[optind], "kKmMgGtT"))
 		return cli_usage("'%s' is less than one page: add a unit, as in 4G", argv[optind]);
 	return nodes_resize(node, size ? MAX(size, PINNED_PAGE_SIZE) : 0);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* `pinned run`: becomes a command, with the preload in its environment. */
+/* `pinned run`: adds the preload to the environment, and executes a command. */
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>
@@ -12,7 +12,7 @@
 
 #define PRELOAD_NAME "libpinned-preload.so"
 
-/* As env(1) and the shells have them. */
+/* The exit statuses that env(1) and the shells use. */
 #define EXIT_CANNOT_RUN 126
 #define EXIT_NOT_FOUND 127
 
@@ -25,7 +25,7 @@ static const char help[] =
 	"            what was left to the driver, and why\n\n"
 	"The exit status is the command's; 127 if it is not found, 126 if it cannot be run.\n";
 
-/* The options end at the command, whose own must not be read as ours. */
+/* Finds where our options end and the command starts, so that its options are not read as ours. */
 static int options_end(int argc, char **argv)
 {
 	int end = 1;
@@ -37,7 +37,10 @@ static int options_end(int argc, char **argv)
 	return end;
 }
 
-/* With cuda:require the pool would start the driver, and the command would inherit its files. */
+/*
+ * Checks PINNED_CONF by creating a pool. cuda:auto overrides any cuda:require, which would start
+ * the driver and leave its open files to the command.
+ */
 static int settings_check(void)
 {
 	struct pinned_host_opts opts = { sizeof(opts), "cuda:auto" };
@@ -87,7 +90,10 @@ static bool list_has(const char *list, const char *item, const char *separators)
 	return false;
 }
 
-/* Adds to a list in the environment, unless an outer `pinned run` has. Nonzero on failure. */
+/*
+ * Adds @item to a list in an environment variable, unless an outer `pinned run` has done so.
+ * Nonzero on failure.
+ */
 static int list_add(const char *variable, const char *separators, const char *item, bool first)
 {
 	const char *list = getenv(variable);
@@ -106,8 +112,8 @@ static int list_add(const char *variable, const char *separators, const char *it
 }
 
 /*
- * Ours comes last, so that the job's own preloads work as they did. LD_PRELOAD
- * splits at spaces and LD_LIBRARY_PATH does not, so that one carries such a folder.
+ * Our library comes last, so that the job's own preloads work as they did. LD_PRELOAD cannot hold a
+ * path with a space, so such a folder goes in LD_LIBRARY_PATH, and only the name in LD_PRELOAD.
  */
 static int preload_add(const char *folder, const char *library)
 {

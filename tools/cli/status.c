@@ -279,7 +279,7 @@ static void status_prometheus(struct status *status)
 	else
 		puts("pinned_user_quota_bytes +Inf");
 
-	/* By user: a label for the process would make a new series for every job. */
+	/* Add up by user, since a label for the process would make a new series for every job. */
 	for (size_t i = 0; i < status->owner_count; i++)
 		status->owners[i].pid = 0;
 	owners_merge(status);

@@ -50,7 +50,7 @@ static void text_escape(FILE *svg, const char *text)
 	while (*text) {
 		uint32_t code = utf8_next(&text);
 
-		/* XML has no way at all to write these. */
+		/* XML forbids these characters, even escaped. */
 		if (code < ' ' || code == 0xfffe || code == 0xffff)
 			code = UTF8_REPLACEMENT;
 		if (code > '~' || strchr("<>&\"'", (int)code))

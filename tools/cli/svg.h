@@ -1,11 +1,11 @@
 /* SPDX-License-Identifier: MIT */
-/* What the charts share. They bring their own background, so any page can show them. */
+/* Drawing for the charts. Each has its own background, so it reads on a light or a dark page. */
 #ifndef PINNED_CLI_SVG_H
 #define PINNED_CLI_SVG_H
 
 #include <stdio.h>
 
-/* Says, before a long run, whether @path could be written. It touches nothing. */
+/* Checks that @path could be written, without touching it. Call it before a long run. */
 int svg_check(const char *path);
 
 /* Creates the file and draws the background. Errors are in pinned_last_error(). */

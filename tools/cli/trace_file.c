@@ -16,7 +16,10 @@
 
 #include "base/error.h"
 
-/* The program that unpacks @fd, or NULL. A pipe cannot be looked into, so it must be plain. */
+/*
+ * The program that unpacks @fd, or NULL if none is needed. We cannot peek at a pipe's first bytes,
+ * so a pipe is taken to be plain text.
+ */
 static const char *unpacker_find(int fd)
 {
 	char magic[4];
@@ -79,7 +82,7 @@ static int packed_parse(const char *program, int fd, struct trace *trace)
 		return err;
 	}
 	err = descriptor_parse(ends[0], trace);
-	/* After a bad row the child dies of SIGPIPE, and the row is the news. */
+	/* After a bad row the child dies of SIGPIPE. Report the row then, not the child. */
 	if (waitpid(child, &status, 0) == child && (!status || (err && WIFSIGNALED(status))))
 		return err;
 	trace_free(trace);

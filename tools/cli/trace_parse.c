@@ -42,10 +42,10 @@ enum action {
 struct map_entry {
 	uint64_t key; /* 0: unused */
 	uint32_t number; /* keys are numbered from 0 as they appear */
-	uint32_t latest; /* for an address: its latest event plus one */
+	uint32_t latest; /* for an address: the index of its latest event, plus one */
 };
 
-/* An open-addressing table that never forgets a key. */
+/* A hash table with open addressing. Keys are never removed. */
 struct map {
 	struct map_entry *entries;
 	unsigned int bits;
@@ -73,7 +73,7 @@ static int memory_error(void)
 static struct map_entry *map_probe(const struct map *map, uint64_t key)
 {
 	size_t mask = ((size_t)1 << map->bits) - 1;
-	/* Two rounds, since one clusters badly on addresses at certain strides. */
+	/* Hash twice, since once leaves clusters when addresses lie at certain strides. */
 	size_t i = hash_bits(key ^ hash_bits(key, 32), map->bits);
 
 	while (map->entries[i].key && map->entries[i].key != key)
@@ -211,7 +211,10 @@ static int stream_parse(struct parser *parser, uint32_t *stream)
 	*stream = 0;
 	if (err || !handle)
 		return err;
-	/* This handle means another stream in each thread. No real one has the top bit set. */
+	/*
+	 * This handle is a different stream in each thread, so make up one for the thread. Its top
+	 * bit is set, which no real handle's is.
+	 */
 	if (handle == PER_THREAD_STREAM) {
 		for (const char *c = field(parser, THREAD); *c; c++)
 			handle = handle * 131 + (unsigned char)*c;
@@ -285,7 +288,7 @@ static int row_parse(struct parser *parser)
 	uint64_t address;
 	int err;
 
-	/* Logs that were joined repeat the header. */
+	/* Logs that were concatenated repeat the header line. */
 	if (action == UNKNOWN && word_is(field(parser, ACTION), column_names[ACTION]))
 		return 0;
 	if (parser->csv.count > parser->width)
@@ -308,7 +311,7 @@ static int row_parse(struct parser *parser)
 		return field_refuse(parser, POINTER, "the address of the block");
 	if (action == FAILURE || !address)
 		return 0;
-	/* An empty block that has an address holds it like any other. */
+	/* A block of 0 bytes that has an address is replayed as 1 byte, so that it gets one. */
 	event.size = MAX(event.size, 1);
 	return event_add(parser, address, &event);
 }
@@ -383,7 +386,7 @@ static int layout_find(struct parser *parser)
 	return 0;
 }
 
-/* A row whose first cell a spreadsheet has turned into #N/A, #REF! or ##### is no comment. */
+/* A line that starts with # is a comment, unless that is a spreadsheet's #N/A, #REF! or #####. */
 static bool is_comment(const char *text)
 {
 	size_t length;

@@ -13,7 +13,7 @@
 struct trace_event {
 	uint64_t size; /* never 0; for a free, what was allocated */
 	uint32_t line;
-	uint32_t slot; /* below trace.slots; a free's slot is live, an allocation's is not */
+	uint32_t slot; /* the address's number; in use before a free, unused before an alloc */
 	uint32_t stream; /* 0 for the default stream, else up to trace.streams */
 	bool is_free;
 };
@@ -29,10 +29,13 @@ struct trace {
 	uint64_t peak_bytes; /* the most that is live at once */
 	uint64_t failed_allocs; /* "allocate failure" rows, which are left out */
 	uint64_t unknown_frees; /* of blocks from before the log began, also left out */
-	uint32_t cut_line; /* a last row that the file ends in the middle of, or 0 */
+	uint32_t cut_line; /* the line number of a last row that is cut short, or 0 */
 };
 
-/* 0, or -errno with pinned_last_error() naming the line and nothing left to free. */
+/*
+ * Returns 0 or -errno. After an error, pinned_last_error() names the line, and there is nothing to
+ * free.
+ */
 int trace_parse(FILE *in, struct trace *trace);
 void trace_free(struct trace *trace);
 
