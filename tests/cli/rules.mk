@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: MIT
 
-TEST_DEBS += xz-utils groff-base
+TEST_DEBS += xz-utils
 TEST_SUITES += test-cli
 
 CLI_TIMING_FAKE := $(BUILD)/tests/cli/pinned-timing-fake

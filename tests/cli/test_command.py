@@ -116,10 +116,3 @@ def test_completion(pinned, tmp_path):
     assert complete(pinned, "bench", "--repeat", "") == set()
     assert complete(pinned, "replay", "my", cwd=tmp_path) == {"my trace.csv"}
     assert complete(pinned, "bench", "--trace", "=", "my", cwd=tmp_path) == {"my trace.csv"}
-
-
-def test_man_page_formats_cleanly(pinned):
-    command = ["groff", "-man", "-ww", "-Tascii", pinned.root / "Documentation/man/pinned.1"]
-    result = subprocess.run(command, check=True, capture_output=True, text=True)
-    assert result.stderr == ""
-    assert "PINNED" in result.stdout

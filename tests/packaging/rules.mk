@@ -2,7 +2,7 @@
 #
 # make test-packaging [PYTEST_FLAGS="-k docs"]
 
-PACKAGING_TEST_DEBS := $(PACKAGING_DEBS) abigail-tools cmake pkgconf man-db lintian mmdebstrap \
+PACKAGING_TEST_DEBS := $(PACKAGING_DEBS) abigail-tools cmake pkgconf groff-base man-db lintian mmdebstrap \
 	debian-archive-keyring ca-certificates python3 python3-venv
 TEST_DEBS += $(PACKAGING_TEST_DEBS)
 
