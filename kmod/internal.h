@@ -7,6 +7,11 @@
  *        ^                                                          |
  *        +------------------------- scrub --------------------------+
  *
+ * free    zeroed, and ready to be taken
+ * leased  part of a lease, which is a file that a process can map
+ * pinned  given back, but a driver or I/O may still refer to it
+ * dirty   no longer in use, and waiting for a scrubber (a worker) to zero it
+ *
  * A page joins the reserve dirty and leaves it dirty or free. The reserve keeps
  * one reference to it throughout; any other is a mapping, a pin or I/O.
  *
@@ -29,13 +34,14 @@
 #include <linux/nodemask.h>
 #include <linux/workqueue.h>
 
+#include "compat.h"
 #include "pinned_uapi.h"
 
 #define PINNED_SHIFT 21
 #define PINNED_ORDER (PINNED_SHIFT - PAGE_SHIFT)
 #define PINNED_UNLIMITED ULONG_MAX
 
-/* More than this only compete for the node's memory bandwidth. */
+/* More scrubbers than this would only compete for the node's memory bandwidth. */
 #define PINNED_MAX_SCRUBBERS 8
 
 static_assert(BIT_ULL(PINNED_SHIFT) == PINNED_PAGE_SIZE);
@@ -52,9 +58,9 @@ struct pinned_page {
 	struct folio *folio;
 	struct pinned_node *node;
 	struct pinned_owner *owner; /* while leased or pinned */
-	struct pinned_user *user; /* until zeroed, so that churn is bounded by the quota too */
+	struct pinned_user *user; /* until zeroed, so that dirty pages count against the quota */
 	unsigned long pinned_at; /* jiffies */
-	bool stuck; /* pinned for longer than a request waits */
+	bool stuck; /* pinned for longer than reserve->wait, so requests no longer wait for it */
 };
 
 struct pinned_scrubber {
@@ -69,7 +75,7 @@ struct pinned_node {
 	int id;
 	struct mutex resize_lock; /* one grow or shrink at a time */
 
-	unsigned long target;
+	unsigned long target; /* the size asked for; the node holds more until a shrink completes */
 	unsigned long free, leased, pinned;
 	unsigned long dirty; /* on dirty_list, or being zeroed */
 	struct list_head free_list, dirty_list;
@@ -79,13 +85,13 @@ struct pinned_node {
 };
 
 struct pinned_reserve {
-	struct mutex lock; /* every list and count, in nodes, owners and users too */
+	struct mutex lock; /* protects every list and count, also in nodes, owners and users */
 	struct workqueue_struct *wq;
 	struct list_head pinned_list;
 	struct delayed_work pin_poll;
-	struct list_head owners; /* those that have pages */
+	struct list_head owners; /* only the owners that have pages */
 	struct list_head waiters; /* requests, oldest first */
-	struct mutex names_lock; /* names, and changes to each owner's named */
+	struct mutex names_lock; /* protects @names, and writes to owner->named */
 	struct list_head names;
 	DECLARE_HASHTABLE(users, 8);
 	unsigned long user_quota;
@@ -94,7 +100,7 @@ struct pinned_reserve {
 	struct pinned_node *nodes[]; /* by id; NULL outside node_mask */
 };
 
-/* What the quota applies to. */
+/* All the pages charged to one user ID. The quota applies to these. */
 struct pinned_user {
 	struct hlist_node link;
 	kuid_t uid;
@@ -103,7 +109,7 @@ struct pinned_user {
 	unsigned long nr_owners;
 };
 
-/* The account of one lease. It outlives the lease until the last pin drops. */
+/* Counts the pages of one lease. It outlives the lease until the last of them is unpinned. */
 struct pinned_owner {
 	struct list_head link;
 	struct pinned_reserve *reserve;
@@ -115,7 +121,7 @@ struct pinned_owner {
 	bool orphaned, sealed, closed, named;
 	struct {
 		unsigned long leased, pinned;
-		unsigned long stuck; /* of the pinned */
+		unsigned long stuck; /* how many of @pinned are stuck */
 	} on_node[];
 };
 
@@ -138,7 +144,7 @@ struct pinned_request {
 	struct list_head pages; /* out */
 
 	struct list_head link;
-	struct pinned_node *awaited; /* whose scrub is all that it waits for */
+	struct pinned_node *awaited; /* set while it waits only for this node's scrubbers */
 };
 
 static inline unsigned long pinned_node_held(const struct pinned_node *node)
@@ -146,7 +152,7 @@ static inline unsigned long pinned_node_held(const struct pinned_node *node)
 	return node->free + node->leased + node->pinned + node->dirty;
 }
 
-/* What an unfinished shrink has yet to drop. */
+/* How many pages an unfinished shrink has yet to free. */
 static inline unsigned long pinned_node_surplus(const struct pinned_node *node)
 {
 	return max(pinned_node_held(node), node->target) - node->target;

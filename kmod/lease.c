@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 /*
- * A lease: a sparse file of the reserve's pages.
+ * A lease is a sparse file whose contents are pages of the reserve.
  *
  * GPU drivers pin with FOLL_LONGTERM, which refuses VM_PFNMAP, so the pages are
- * mapped as ordinary refcounted ones. Given a PMD-sized folio from ->fault, the
- * core maps all of it with one PMD, provided that the folio lies within i_size
- * by its ->index. That is why each lease has an inode of its own.
+ * mapped as ordinary refcounted ones. When ->fault returns a PMD-sized folio, the
+ * kernel maps all of it with one PMD, but only if folio->index places the folio
+ * within the inode's i_size. That is why each lease has an inode of its own.
  */
 #include "internal.h"
 
@@ -22,13 +22,11 @@
 #include <linux/uaccess.h>
 #include <linux/xarray.h>
 
-#include "features.h"
-
 #define PINNED_FS_MAGIC 0x50494e44 /* "PIND" */
 
 struct pinned_lease {
 	struct pinned_owner *owner;
-	struct mutex lock; /* changes to pages, held, i_size and owner->sealed */
+	struct mutex lock; /* protects writes to @pages, @held, i_size and owner->sealed */
 	struct xarray pages; /* struct pinned_page, by offset in huge pages */
 	unsigned long held;
 };
@@ -40,8 +38,9 @@ static int lease_fs_init_context(struct fs_context *fc)
 }
 
 /*
- * Mounted only while leases exist, so that the superblock can hold the module.
- * An O_PATH descriptor keeps an inode alive without holding its file_operations.
+ * An O_PATH descriptor keeps an inode alive without a reference to the module, so
+ * the superblock holds that reference. The file system is therefore mounted only
+ * while leases exist, or else the module could never be unloaded.
  */
 static struct file_system_type lease_fs_type = {
 	.owner = THIS_MODULE,
@@ -69,13 +68,13 @@ static vm_fault_t lease_fault(struct vm_fault *vmf)
 	if (!page)
 		return VM_FAULT_SIGBUS;
 
-	/* The core unlocks it once it is mapped: see lease_punch(). */
+	/* The kernel unlocks the folio once it has mapped it. lease_punch() relies on that. */
 	folio_lock(page->folio);
 	subpage = folio_page(page->folio, vmf->pgoff - (index << PINNED_ORDER));
 	if (xa_load(&lease->pages, index) != page) {
 		ret = VM_FAULT_NOPAGE;
 	} else if (PageHWPoison(subpage)) {
-		/* The core would handle this through folio->mapping, which is NULL. */
+		/* The kernel's own handling would use folio->mapping, which is NULL here. */
 		ret = VM_FAULT_HWPOISON;
 	} else {
 		vmf->page = subpage;
@@ -96,12 +95,8 @@ static int lease_mmap(struct file *file, struct vm_area_struct *vma)
 	if (!(vma->vm_flags & VM_SHARED))
 		return -EINVAL;
 
-		/* Also keeps mlock and khugepaged away from pages that are on no LRU list. */
-#ifdef HAVE_VM_FLAGS_SET
+	/* This flag also keeps mlock and khugepaged away: our pages are on no LRU list. */
 	vm_flags_set(vma, VM_DONTEXPAND);
-#else
-	vma->vm_flags |= VM_DONTEXPAND;
-#endif
 	vma->vm_ops = &lease_vm_ops;
 	return 0;
 }
@@ -126,7 +121,7 @@ static void lease_punch(struct file *file, unsigned long first, unsigned long co
 	unmap_mapping_range(file->f_mapping, pinned_bytes(first), pinned_bytes(count), 1);
 }
 
-/* Empties @list into a hole. On failure, every page is on @list again. */
+/* Moves the pages of @list into the hole at @first. On failure, all are on @list again. */
 static int lease_insert(struct file *file, unsigned long first, struct list_head *list)
 {
 	struct pinned_lease *lease = file->private_data;
@@ -164,7 +159,7 @@ static int lease_check_fill(struct pinned_lease *lease, unsigned long first, uns
 	return 0;
 }
 
-/* The nodes that the caller means by @node, and may use. */
+/* Sets req->nodes from the ioctl's @node argument, within the caller's cpuset. */
 static int request_set_nodes(struct pinned_request *req, int node)
 {
 	nodes_and(req->nodes, req->owner->reserve->node_mask, cpuset_current_mems_allowed);
@@ -193,7 +188,7 @@ static int lease_fill(struct file *file, u64 offset, u64 size, int node, u64 __u
 	if (err)
 		return err;
 
-	/* Unlocked, since this may wait; hence the second check. */
+	/* This may wait, so it runs without the lock, and the range is checked again after it. */
 	err = pinned_take(&req);
 	if (put_user(pinned_bytes(req.available), available))
 		err = -EFAULT;
@@ -282,7 +277,7 @@ static long lease_ioctl_info(struct file *file, struct pinned_info_args __user *
 	return copy_to_user(uargs, &info, sizeof(info)) ? -EFAULT : 0;
 }
 
-/* Sealing is for good, so the lease is still whole when it gets its name. */
+/* A seal cannot be undone, so no hole can appear between this check and the naming. */
 static long lease_ioctl_link(struct file *file, struct pinned_name_args __user *uargs)
 {
 	struct pinned_lease *lease = file->private_data;
@@ -373,7 +368,7 @@ static struct file *lease_file_alloc(void)
 	if (IS_ERR(file))
 		iput(inode);
 	else
-		__module_get(THIS_MODULE); /* fput() drops it */
+		__module_get(THIS_MODULE); /* fput() drops this reference */
 	return file;
 }
 

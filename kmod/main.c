@@ -45,7 +45,7 @@ static const struct file_operations device_fops = {
 	.compat_ioctl = compat_ptr_ioctl,
 };
 
-/* Root's alone until udev gives it to the group. */
+/* Only root can open it until the udev rule gives it to the group "pinned". */
 static struct miscdevice device = {
 	.minor = MISC_DYNAMIC_MINOR,
 	.name = "pinned",
@@ -73,7 +73,7 @@ static int __init params_parse(unsigned long *targets)
 	return 0;
 }
 
-/* Falling short is no reason not to load: part of a reserve still serves. */
+/* The module loads even if it gets less than was asked for: a smaller reserve is still useful. */
 static void __init reserve_fill(const unsigned long *targets)
 {
 	int id;

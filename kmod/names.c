@@ -17,8 +17,9 @@
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
 
 /*
- * Each scope has names of its own. It is not the caller's user namespace itself,
- * which a container loses when it restarts, but the user who is root in there.
+ * Names are looked up within a scope, so that containers do not see each other's.
+ * The scope is the host's user ID for root in the caller's user namespace. The
+ * namespace itself would not do, as a container gets a new one when it restarts.
  */
 kuid_t pinned_current_scope(void)
 {
@@ -77,7 +78,7 @@ static int name_add(struct pinned_owner *owner, struct file *file, const char *t
 	return err;
 }
 
-/* No capability helps: whoever made the lease can read what is put in it. */
+/* Not even root may open a stranger's lease, whose creator could read what root puts in it. */
 static bool name_admits_caller(const struct pinned_name *name)
 {
 	return uid_eq(name->uid, current_fsuid()) || (name->mode == 0660 && in_group_p(name->gid));

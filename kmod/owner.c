@@ -1,12 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
-/* Who is charged for each page that is not free. All under reserve->lock. */
+/* Charges each page that is not free to a lease and a user. reserve->lock protects all counts. */
 #include "internal.h"
 
 #include <linux/pid.h>
 #include <linux/sched/signal.h>
 #include <linux/slab.h>
 
-/* Finds the user, or else takes *@spare for it: reclaim under the lock would stall everybody. */
+/*
+ * Finds the user, or adds *@spare as that user. The caller allocates it beforehand,
+ * because an allocation that entered reclaim under the lock would stall everybody.
+ */
 static struct pinned_user *user_get(struct pinned_reserve *reserve, kuid_t uid,
 				    struct pinned_user **spare)
 {
@@ -32,7 +35,7 @@ static void user_free_if_done(struct pinned_user *user)
 	kfree(user);
 }
 
-/* An empty account for the calling process, charged to @uid; or NULL. */
+/* Returns an owner with no pages, for the calling process and charged to @uid; or NULL. */
 struct pinned_owner *pinned_owner_create(struct pinned_reserve *reserve, kuid_t uid)
 {
 	struct pinned_user *spare = kzalloc(sizeof(*spare), GFP_KERNEL);
@@ -105,7 +108,7 @@ void pinned_owner_mark_stuck(struct pinned_page *page)
 	page->stuck = true;
 }
 
-/* Leaves a pinned @page charged only to its user, as dirty. */
+/* Takes a pinned @page off its owner. Its user is still charged, now for a dirty page. */
 void pinned_owner_uncharge(struct pinned_page *page)
 {
 	struct pinned_owner *owner = page->owner;
@@ -134,9 +137,9 @@ void pinned_user_uncharge(struct pinned_page *page)
 }
 
 /*
- * A lease ends soon after its creator, once the workers that inherited it have
- * gone too. But a sealed one that outlives its creator was meant to, and
- * a named one stays even if its creator is killed.
+ * Guesses whether the lease is about to be closed. That usually happens soon after
+ * its creator exits, once the children that inherited it have gone too. But a sealed
+ * lease that outlives its creator was meant to, and a named one always stays.
  */
 static bool owner_is_ending(struct pinned_owner *owner)
 {
@@ -161,8 +164,8 @@ static bool owner_is_ending(struct pinned_owner *owner)
 }
 
 /*
- * How many of @owner's pages on a node are likely to be back soon. What has
- * outlasted one whole wait is not waited for again.
+ * How many of @owner's pages on a node are likely to be back soon. Pages that
+ * have already taken longer than reserve->wait are left out.
  */
 unsigned long pinned_owner_returning(struct pinned_owner *owner, int node_id)
 {

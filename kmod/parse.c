@@ -65,7 +65,7 @@ static int scan_size(const char **s, unsigned long *pages)
 		return err;
 	millionths = scan_fraction(s);
 	shift = scan_unit(s);
-	/* A few bytes can only be a count of pages, or "4 G" cut at the space. */
+	/* Less than a page, with no unit, is a mistake: a page count, or "4 G" cut at the space. */
 	if (!shift && (millionths || (whole && whole < PINNED_PAGE_SIZE)))
 		return -EINVAL;
 	if (whole >= BIT_ULL(60) >> shift)

@@ -52,7 +52,7 @@ static struct pinned_page *page_create(struct pinned_node *node)
 	return page;
 }
 
-/* The kernel flags memory that has failed, but cannot take it from us. */
+/* The kernel marks a page that had a hardware error, but cannot take it out of the reserve. */
 bool pinned_page_is_poisoned(const struct pinned_page *page)
 {
 	long i;
@@ -113,7 +113,7 @@ static unsigned long node_set_target(struct pinned_node *node, unsigned long tar
 
 	mutex_lock(&node->reserve->lock);
 	held = pinned_node_held(node);
-	/* A grow raises it page by page, so one that fails keeps what it got. */
+	/* node_grow() raises the target page by page, so a failed grow keeps what it got. */
 	node->target = min(target, held);
 	mutex_unlock(&node->reserve->lock);
 	return target - min(target, held);
@@ -166,7 +166,7 @@ static struct pinned_node *node_create(struct pinned_reserve *reserve, int id)
 	INIT_LIST_HEAD(&node->dirty_list);
 	node->nr_scrubbers = clamp_t(unsigned int, cpus, 1, PINNED_MAX_SCRUBBERS);
 	for (i = 0; i < node->nr_scrubbers; i++) {
-		/* Spread over the node's caches. For a node without CPUs, a near one. */
+		/* Spread them over the node's CPU caches, or use a near CPU if it has none. */
 		node->scrubbers[i].cpu = cpumask_local_spread(i * cpus / node->nr_scrubbers, id);
 		node->scrubbers[i].node = node;
 		INIT_WORK(&node->scrubbers[i].work, pinned_scrub_work);
@@ -209,7 +209,7 @@ struct pinned_reserve *pinned_reserve_create(void)
 	return reserve;
 }
 
-/* No lease is left, but pins may be: each such page is freed by its last pin. */
+/* No lease is left by now, but pages may still be pinned. Each is freed when its last pin drops. */
 void pinned_reserve_destroy(struct pinned_reserve *reserve)
 {
 	struct pinned_page *page, *next;

@@ -1,11 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
-/* The way back to the free list: wait out every other reference, then zero. */
+/* Returns pages to the free list: waits until nothing else refers to them, then zeroes them. */
 #include "internal.h"
 
 #include <linux/highmem.h>
 #include <linux/sched/signal.h>
 
-/* Nothing tells us when a pin drops. A poll holds the lock, so it passes over only so many. */
+/*
+ * The kernel does not tell us when a pin drops, so we poll. A poll holds the lock,
+ * and therefore stops after it has found PIN_POLL_BATCH pages still pinned.
+ */
 #define PIN_POLL_MS 50
 #define PIN_POLL_BATCH 4096
 
@@ -35,7 +38,7 @@ void pinned_scrub_queue(struct pinned_page *page)
 	queue_work_on(scrubber->cpu, node->reserve->wq, &scrubber->work);
 }
 
-/* Moves a pinned page to the scrubbers or, failing that, to the end of the watch list. */
+/* Hands @page to the scrubbers or, if it is still pinned, moves it to the end of pinned_list. */
 static bool page_try_queue(struct pinned_page *page)
 {
 	struct pinned_reserve *reserve = page->node->reserve;
@@ -134,7 +137,7 @@ void pinned_scrub_work(struct work_struct *work)
 	} while (node_scrub_one(node));
 }
 
-/* Lets a grow return with its pages free, unless that takes long or a signal comes. */
+/* Waits until the node's dirty pages are zeroed, for at most reserve->wait or until a signal. */
 void pinned_scrub_wait(struct pinned_node *node)
 {
 	unsigned long deadline = jiffies + node->reserve->wait;

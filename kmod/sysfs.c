@@ -136,7 +136,7 @@ static ssize_t user_quota_bytes_store(struct kobject *kobj, struct kobj_attribut
 
 static struct kobj_attribute user_quota_bytes_attr = __ATTR_RW(user_quota_bytes);
 
-/* A table has no place in sysfs, and Secure Boot's lockdown closes debugfs. */
+/* The tables are in /proc: sysfs takes one value a file, and Secure Boot closes debugfs. */
 static void *owners_start(struct seq_file *m, loff_t *pos)
 {
 	mutex_lock(&reserve->lock);
@@ -156,7 +156,7 @@ static void owners_stop(struct seq_file *m, void *v)
 static void owner_show(struct seq_file *m, const struct pinned_owner *owner)
 {
 	uid_t uid = from_kuid_munged(seq_user_ns(m), owner->user->uid);
-	/* The number of a process that is gone may be someone else's by now. */
+	/* Show 0 for a process that has gone, as its PID may have been reused. */
 	pid_t pid = pid_has_task(owner->creator, PIDTYPE_TGID) ? pid_vnr(owner->creator) : 0;
 	int id;
 
@@ -262,7 +262,7 @@ static int kobjects_create(void)
 	return sysfs_create_file(root_kobj, &user_quota_bytes_attr.attr);
 }
 
-/* kobject_del() waits for readers and writers; the last put might come later. */
+/* kobject_del() waits for readers and writers. kobject_put() alone might return before them. */
 static void kobjects_remove(void)
 {
 	int id;

@@ -1,11 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
-/* Serving a request for pages: all of it now, all of it soon, or none. */
+/*
+ * Serves a request for pages, in full or not at all. Until reserve->wait has
+ * passed, a request is "patient": it waits for pages that are on their way back.
+ */
 #include "internal.h"
 
 #include <linux/sched/signal.h>
 #include <linux/topology.h>
 
-/* Nothing announces a dropped pin or a process's exit, so a waiter looks again. */
+/* The kernel does not tell us when a pin drops or a process exits, so waiting requests poll. */
 #define RETRY_MS 4
 
 /* What @node could give once it is scrubbed, and @returning more pages are back. */
@@ -72,7 +75,10 @@ static struct pinned_node *request_next_node(const struct pinned_request *req, n
 	return req->owner->reserve->nodes[best];
 }
 
-/* Or a stream of small requests would take each page as it is zeroed, and starve a large one. */
+/*
+ * Requests that wait for a node's scrubbers go in order. Otherwise a stream of small
+ * ones would take each page as it is zeroed, and starve a large one.
+ */
 static bool request_is_behind_another(const struct pinned_request *req, struct pinned_node *node)
 {
 	const struct pinned_request *waiter;
@@ -87,8 +93,8 @@ static bool request_is_behind_another(const struct pinned_request *req, struct p
 }
 
 /*
- * Are there enough zeroed pages? Placement lasts and a scrub does not, so a
- * @patient request does not pass over a near node that is still being scrubbed.
+ * Are there enough zeroed pages? Pages on a far node stay slow, while zeroing is soon
+ * over, so a @patient request waits for a near node that is still being scrubbed.
  */
 static bool request_ready(struct pinned_request *req, bool patient)
 {
@@ -132,7 +138,7 @@ static int request_try(struct pinned_request *req, bool patient)
 	unsigned long room = quota_room(req->owner, 0);
 
 	req->awaited = NULL;
-	/* One who asks first must not be put off a request that would wait and succeed. */
+	/* A count of 0 asks what is available. That includes what a request would wait for. */
 	if (!req->count) {
 		req->available = request_prospect(req);
 		return 0;

@@ -27,9 +27,23 @@ static inline void vm_flags_set(struct vm_area_struct *vma, unsigned long flags)
 }' "$dir/include/linux/mm.h"
 
 	module_build "$kernel/build" "$dir"/usr/src/pinned-*
-	[[ ! -s $(echo "$dir"/usr/src/pinned-*/features.h) ]]
+	[[ $(cat "$dir"/usr/src/pinned-*/features.h) != *HAVE_VM_FLAGS_SET* ]]
 	module_build "$kernel/build" "$dir"/usr/src/pinned-* CC="gcc-12 -I$dir/include"
 	grep HAVE_VM_FLAGS_SET "$dir"/usr/src/pinned-*/features.h
+}
+
+# Debian's 6.1 with sysfs_emit() of 5.10 taken away.
+build_names_the_oldest_kernel() {
+	local kernel dir=$work/old
+
+	kernel=$(tests/vm/kernels.sh 6.1)
+	install_into "$dir"
+	mkdir -p "$dir/include/linux"
+	sed 's/sysfs_emit(/sysfs_emit_hidden(/' "$kernel"/root/usr/src/*-common/include/linux/sysfs.h \
+		>"$dir/include/linux/sysfs.h"
+	module_build "$kernel/build" "$dir"/usr/src/pinned-* CC="gcc-12 -I$dir/include" \
+		2>"$dir/errors" && return 1
+	grep -m 1 'error:' "$dir/errors" | grep 'needs Linux 5.10'
 }
 
 no_version_number_is_consulted() {
@@ -47,8 +61,8 @@ install_keeps_edited_options() {
 }
 
 rm -rf "${work:?}"/*
-for test in installed_source_builds_on_a_backported_kernel no_version_number_is_consulted \
-	install_keeps_edited_options; do
+for test in installed_source_builds_on_a_backported_kernel build_names_the_oldest_kernel \
+	no_version_number_is_consulted install_keeps_edited_options; do
 	(
 		set -ex
 		"$test"

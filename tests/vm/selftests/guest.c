@@ -212,6 +212,14 @@ void memory_mark(void *address, long size, int byte)
 	}
 }
 
+void memory_populate(void *address, long size)
+{
+	if (!madvise(NULL, 0, MADV_POPULATE_WRITE))
+		madvise(address, size, MADV_POPULATE_WRITE);
+	else
+		memory_mark(address, size & -SMALL, 0);
+}
+
 static __thread sigjmp_buf sigbus_return;
 
 static void sigbus_handle(int number)

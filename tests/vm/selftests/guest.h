@@ -73,6 +73,8 @@ int memory_node(const void *address, long size);
 /* Samples the first and last word of each 4 KiB, because the guest is slow. */
 bool memory_is(const void *address, long size, int byte);
 void memory_mark(void *address, long size, int byte);
+/* Faults in memory that holds only zeros, also before Linux 5.14. */
+void memory_populate(void *address, long size);
 bool memory_gives_sigbus(const char *address);
 /* Bytes of this process that are mapped from a file by whole PMDs. */
 long memory_pmd_mapped(void);

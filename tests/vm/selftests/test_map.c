@@ -54,10 +54,10 @@ CASE(second_mappings_are_huge)
 
 	ASSERT_EQ(0, lease_fill(lease, 0, SIZE, 0));
 	first = lease_map(lease, 0, SIZE);
-	ASSERT_EQ(0, madvise(first, SIZE, MADV_POPULATE_WRITE));
+	memory_populate(first, SIZE);
 	ASSERT_EQ(second, mmap(second, HUGE, rw, fixed, lease, 3 * HUGE));
 	ASSERT_EQ(second + HUGE, mmap(second + HUGE, 3 * HUGE, rw, fixed, lease, 0));
-	ASSERT_EQ(0, madvise(second, SIZE, MADV_POPULATE_WRITE));
+	memory_populate(second, SIZE);
 	ASSERT_EQ(0, mlock(second, SIZE));
 	EXPECT_EQ(2 * SIZE, memory_pmd_mapped());
 	memory_mark(second, HUGE, 5);
@@ -250,7 +250,7 @@ CASE(release_races_with_faults)
 	for (int i = 0; i < 300; i++) {
 		ASSERT_EQ(0, lease_release(lease, 0, HUGE));
 		/* A fault that slipped past the release would have left the page mapped. */
-		ASSERT_EQ(-1, madvise(toucher.data, HUGE, MADV_POPULATE_READ));
+		ASSERT_EQ(-EFAULT, memory_node(toucher.data, HUGE));
 		ASSERT_EQ(0, lease_fill(lease, 0, HUGE, 0));
 		usleep(i);
 	}

@@ -105,12 +105,12 @@ static void pressure_run(void)
 	const int rw = PROT_READ | PROT_WRITE, private = MAP_PRIVATE | MAP_ANONYMOUS;
 	long size = text_number("/proc/meminfo", "MemAvailable:") * 1024 - 280 * MB;
 
-	madvise(mmap(NULL, size, rw, private, -1, 0), size, MADV_POPULATE_WRITE);
+	memory_populate(mmap(NULL, size, rw, private, -1, 0), size);
 	for (;;) {
 		char *small = mmap(NULL, 48 * MB, rw, private, -1, 0);
 
 		madvise(small, 48 * MB, MADV_NOHUGEPAGE);
-		madvise(small, 48 * MB, MADV_POPULATE_WRITE);
+		memory_populate(small, 48 * MB);
 		tally_add(pressure);
 		text_write("/proc/sys/vm/compact_memory", "1");
 		munmap(small, 48 * MB);
