@@ -44,9 +44,3 @@ install-preload: $(PRELOAD_FILES)
 
 # That one runs ldconfig, which must find the link.
 install-lib: install-preload
-
-# make bench-preload [BENCH_PRELOAD_ARGS="--only c torch"] [GPU_PYTHON=path/to/python]
-.PHONY: bench-preload
-bench: bench-preload
-bench-preload: $(BUILD)/bin/pinned $(PRELOAD_FILES)
-	$(GPU_PYTHON) tools/bench/preload/bench_preload.py $(BUILD)/bin/pinned $(BENCH_PRELOAD_ARGS)

@@ -2,8 +2,7 @@
 #
 # The tests and benchmarks use the wheel, unpacked in $(PY_SITE), and never the source folder.
 # With GPU_PYTHON=python3, test-gpu and bench use a Python that already has PyTorch.
-# BENCH_PYTHON_ARGS="--only generation" picks among the jobs of bench-python, and
-# BENCH_DATALOADER_ARGS="--only trainer" among those of bench-dataloader.
+# BENCH_PYTHON_ARGS="--only generation" picks among the jobs of bench-python.
 
 PY_TOOLS := numpy safetensors pillow hatchling hypothesis pytest pytest-timeout pytest-xdist
 PY_PIPS := torch==2.11.0 $(PY_TOOLS)
@@ -17,7 +16,7 @@ GPU_PYTHON ?= $(VENV)/bin/python
 PY_SITE := $(BUILD)/python
 PY_ENV = PYTHONPATH=$(abspath $(PY_SITE)) PINNED_WHEELS=$(abspath $(BUILD)/wheel) BUILD=$(BUILD)
 
-.PHONY: python-env wheel python-site test-python test-python-gpu bench-python bench-dataloader
+.PHONY: python-env wheel python-site test-python test-python-gpu bench-python
 
 $(BUILD)/gather.so: $(BUILD)/lib/python/gather.o
 	$(LINK) -shared -o $@ $<
@@ -70,20 +69,8 @@ test-python-gpu: python-env python-site
 	@$(PY_ENV) tests/run.sh pytest checkpoints-gpu $(GPU_PYTHON) -m pytest -q -rs -n 4 \
 		tests/python/test_checkpoint_*.py -k 'cuda or takeover'
 
-bench: bench-python bench-dataloader
+bench: bench-python
 bench-python: python-env python-site
-	$(PY_ENV) $(GPU_PYTHON) tools/bench/python/bench.py $(BENCH_PYTHON_ARGS)
-
-bench-dataloader: python-env python-site
-	$(PY_ENV) $(GPU_PYTHON) tools/bench/python/loaders.py $(BENCH_DATALOADER_ARGS)
-
-.PHONY: bench-checkpoints
-bench: bench-checkpoints
-bench-checkpoints: python-env python-site
 	@PYTHON=$(PYTHON) tools/dev/install-pips.sh $(VENV) fastsafetensors==0.5.0 instanttensor==0.2.2
-	$(PY_ENV) $(GPU_PYTHON) tools/bench/python/checkpoint_bench.py $(BUILD)
-
-.PHONY: bench-regions
-bench: bench-regions
-bench-regions: python-env python-site
-	$(PY_ENV) $(GPU_PYTHON) tools/bench/python/regions.py $(BENCH_REGIONS_ARGS)
+	$(PY_ENV) $(GPU_PYTHON) tools/bench/python/bench.py --dir $(BUILD) \
+		--out $(BUILD)/bench-python.json $(BENCH_PYTHON_ARGS)

@@ -1,82 +1,209 @@
 #!/usr/bin/env python3
 # SPDX-License-Identifier: MIT
-"""Measures pinned.torch beside stock PyTorch on a GPU. Each variant has a process of its own."""
+"""Measures whole jobs with libpinned, beside stock and tuned PyTorch, on a GPU.
+
+The table and the JSON are those of `pinned bench`. A missed target does not change the exit status,
+but a job that fails does.
+"""
 
 import argparse
+import contextlib
+import ctypes
+import functools
+import gc
+import importlib
 import json
+import multiprocessing.util
 import os
-import subprocess
+import platform
+import signal
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
-# In running order: training and big_tensor need allocators that nothing has used yet.
-TITLES = {
-    "training": "GPT-2 124M, batches of 4, lengths 64 to 1024",
-    "growing": "Four device tensors that each grow by 1.5 MB, 300 steps",
-    "concatenation": "A device tensor that torch.cat grows by 16 MiB, 150 steps",
-    "generation": "Llama, 8 layers, batches of 32: 256 tokens after 256, with a growing KV cache",
-    "big_tensor": "A pinned tensor of 4.1 GiB",
-    "load_file": "A cached 4 GiB safetensors file to the GPU",
-    "pinned_pairs": "Warm pinned allocate + free of 1 MiB, through PyTorch's allocator interface",
-    "device_pairs": "The same on the device, each thread on a stream of its own",
-}
-VARIANTS = {
-    "stock": list(TITLES),
-    "tuned": list(TITLES),
-    "host": ["training", "big_tensor", "load_file", "pinned_pairs"],
-    "device": list(TITLES),
-}
-# The "tuned" variant is stock PyTorch with these settings.
-TUNING = {
-    "PYTORCH_ALLOC_CONF": "expandable_segments:True,pinned_reserve_segment_size_mb:1024,"
-    "pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
-}
+from chart import chart_write
+from job import GIB, MIB, RUN, Job, Missing, sized
+from results import Record, header_text, metric_text, metrics_make, results_merge, results_save
+from runner import job_run, jobs_run, preparations_run
+from worker import Failed, in_new_process
 
-Results = dict[str, dict[str, dict[str, float]]]
+GROUPS = "models", "checkpoints", "regions", "loaders", "allocators", "unchanged"
+QUICK_JOBS_AT_ONCE = 6
 
 
-def measure(chosen: list[str]) -> Results:
-    results = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for variant, offered in VARIANTS.items():
-            if names := [name for name in offered if name in chosen]:
-                script = str(Path(__file__).with_name("workloads.py"))
-                command = [sys.executable, script, variant, folder, *names]
-                env = {**os.environ, **TUNING} if variant == "tuned" else None
-                output = subprocess.check_output(command, env=env)
-                results[variant] = json.loads(output.splitlines()[-1])
-    return results
+def note(message: str) -> None:
+    print(f"bench.py: {message}", file=sys.stderr, flush=True)
 
 
-def report(results: Results) -> None:
-    print(f"{'':32}{'stock':>10}{'tuned':>21}{'install()':>21}{'install(device=True)':>21}")
-    for name, figures in results["stock"].items():
-        print(TITLES[name])
-        for label, stock in figures.items():
-            row = f"  {label:30}{stock:10.5g}"
-            for variant in ("tuned", "host", "device"):
-                value = results.get(variant, {}).get(name, {}).get(label)
-                row += " " * 21 if value is None else f"{value:12.5g} ({value / stock:5.2f}x)"
-            print(row.rstrip())
+def machine_probe() -> Iterator[Record]:
+    import pinned
+    import torch
+
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    if gpu and not RUN.quick and hasattr(ctypes.CDLL("libcuda.so.1"), "fake_cuda_reset"):
+        raise Failed("this is the tests' fake CUDA driver, whose times mean nothing")
+    if not gpu and not RUN.quick:
+        raise Missing("there is no GPU; --quick tries the jobs without one")
+    pinned.empty(2 * MIB)
+    stats = pinned.stats()
+    yield {
+        "version": pinned.__version__,
+        "gpu": gpu,
+        "cpus": len(os.sched_getaffinity(0)),
+        "kernel": platform.release(),
+        "torch": str(torch.__version__),
+        "backend": stats.backend,
+        "page_size": stats.page_size,
+        "size_bytes": sized(8 * GIB, 32 * MIB),
+    }
 
 
-def main() -> None:
+class StartedCuda(Exception):
+    """Importing this module started CUDA, which no process that is forked afterwards can use."""
+
+
+def cuda_has_started() -> bool:
+    """As PyTorch sees it in a forked process, or as the driver does."""
+    if in_new_process(lambda: [sys.modules["torch"].cuda._is_in_bad_fork()]):
+        return True
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
+
+
+def modules_import(names: list[str], late: list[str]) -> None:
+    """Every measuring process is forked from this one, and so is spared these imports."""
+    with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+        for name in (name for name in dict.fromkeys(names) if name not in late):
+            with contextlib.suppress(Exception):  # the job that needs it will say what is wrong
+                importlib.import_module(name)
+            if cuda_has_started():
+                raise StartedCuda(name)
+    gc.freeze()  # or each process would copy all their objects when it first collects garbage
+
+
+def words(values: list[str]) -> list[str]:
+    return " ".join(values).replace(",", " ").lower().split()
+
+
+def jobs_choose(names: list[str], skipped: list[str], keys: list[str]) -> list[Job]:
+    """In the order in which they are named."""
+    jobs: list[Job] = [j for group in GROUPS for j in importlib.import_module(f"jobs.{group}").JOBS]
+    for kind, given, known in (
+        ("job", names + skipped, [*GROUPS, *(job.name for job in jobs)]),
+        ("variant", keys, [variant.key for job in jobs for variant in job.variants]),
+    ):
+        if unknown := next((name for name in given if name not in known), None):
+            raise ValueError(f"unknown {kind} '{unknown}'; --list names them")
+    chosen = {j.name: j for name in names or GROUPS for j in jobs if name in (j.name, j.group)}
+    return [job for job in chosen.values() if job.name not in skipped and job.group not in skipped]
+
+
+def measure(options: argparse.Namespace) -> tuple[Record, bool]:
+    """Returns the results, and whether a job failed."""
+    start, failed = time.monotonic(), False
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        os.environ.pop(name, None)  # stock is to be stock
+    multiprocessing.set_start_method("fork")
+    importlib.import_module("pinned.torch")
+    results = {**in_new_process(machine_probe), "repeat": options.repeat, "metrics": []}
+    RUN.device = "cuda" if results["gpu"] else "cpu"
+    if RUN.quick:
+        results["gpu"] = f"{results['gpu'] or 'no GPU'} (a quick run: the figures mean nothing)"
+    keys = words(options.variants)
+    jobs = jobs_choose(words(options.only), words(options.skip), keys)
+    imports = [name for job in jobs for name in job.imports]
+    errors = preparations_run(jobs, options.limit, lambda: modules_import(imports, options.late))
+    multiprocessing.util.get_temp_dir()  # made here, it is also removed: workers end by SIGKILL
+    note(f"importing and preparing took {time.monotonic() - start:.0f} s")
+    if not options.json:
+        print(header_text(results), flush=True)
+    at_once = QUICK_JOBS_AT_ONCE if RUN.quick and RUN.device == "cuda" else 1
+    run = functools.partial(job_run, keys=keys, repeat=options.repeat, limit=options.limit)
+    for job, outcomes, seconds in jobs_run(jobs, errors, run, at_once):
+        metrics = list(metrics_make(job, outcomes))
+        results["metrics"] += metrics
+        if options.out:
+            results_save(results, options.out)
+        if not options.json:
+            print(*map(metric_text, metrics), sep="\n", flush=True)
+        for key, outcome in outcomes.items():
+            if outcome.failed:
+                note(f"{job.name} FAILED as {key}: {outcome.error}")
+                failed = True
+        note(f"{job.name} took {seconds:.0f} s; {time.monotonic() - start:.0f} s so far")
+    return results, failed
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def options_read() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(TITLES), default=list(TITLES))
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    add = parser.add_argument
+    add("--only", nargs="+", default=[], metavar="NAME", help="these jobs or groups, in this order")
+    add("--skip", nargs="+", default=[], metavar="NAME", help="not these jobs or groups")
+    add("--variants", nargs="+", default=[], metavar="NAME", help="only these variants")
+    add("--list", action="store_true", help="name the groups, jobs and variants")
+    add("--quick", action="store_true", help="try everything at tiny sizes, with or without a GPU")
+    add("--repeat", type=positive, default=1, metavar="N", help="run each job N times (default 1)")
+    add("--limit", type=positive, default=150, metavar="SECONDS", help="for a job (default 150)")
+    add("--dir", type=Path, help="for 17 GiB of files (default: the temporary folder)")
+    add("--json", action="store_true", help="print JSON instead of a table")
+    add("--out", type=Path, metavar="FILE", help="keep the JSON here, updated after each job")
+    add("--svg", type=Path, metavar="FILE", help="draw the whole jobs")
+    add("--show", nargs="+", type=Path, metavar="FILE", help="merge saved results; measure nothing")
+    add("--late", action="append", default=[], help=argparse.SUPPRESS)  # see StartedCuda
     options = parser.parse_args()
-    probe = "import torch; print(torch.cuda.get_device_name(), '/ PyTorch', torch.__version__)"
-    gpu = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True)
-    if gpu.returncode:
-        sys.exit(f"bench.py needs PyTorch and a GPU: {gpu.stderr.strip().splitlines()[-1]}")
-    results = measure(options.only)
-    if options.json:
-        print(json.dumps({"machine": gpu.stdout.strip(), **results}))
+    for path in filter(None, (options.out, options.svg)):
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            parser.error(f"cannot write {path}")
+    if options.svg and options.svg in [options.out, *(options.show or ())]:
+        parser.error("--svg would overwrite results")
+    return options
+
+
+def main(options: argparse.Namespace) -> bool:
+    """Returns whether a job failed."""
+    failed = False
+    if options.list:
+        for job in jobs_choose([], [], []):
+            print(f"{job.group:12} {job.name:16}", *(variant.key for variant in job.variants))
+        return failed
+    if options.show:
+        results = results_merge(options.show)
+        if options.out:
+            results_save(results, options.out)
+        if not options.json:
+            print(header_text(results), *map(metric_text, results["metrics"]), sep="\n")
     else:
-        print(gpu.stdout.strip())
-        report(results)
+        with (
+            tempfile.TemporaryDirectory(prefix="bench-", dir=options.dir) as folder,
+            tempfile.TemporaryDirectory(prefix="bench-", dir="/dev/shm") as shm,
+        ):
+            RUN.quick, RUN.folder, RUN.shm = options.quick, Path(folder).resolve(), Path(shm)
+            results, failed = measure(options)
+    if options.json:
+        print(json.dumps(results, indent=2))
+    if options.svg:
+        chart_write(results, options.svg)
+    return failed
 
 
 if __name__ == "__main__":
-    main()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to remove the files
+    try:
+        sys.exit(main(options_read()))
+    except StartedCuda as module:
+        note(f"importing {module} starts CUDA; starting again, and leaving that to its jobs")
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:], f"--late={module}"])
+    except (Failed, Missing, ModuleNotFoundError, OSError, ValueError) as error:
+        sys.exit(f"bench.py: {error}")

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT
-// A program with a static CUDA runtime that knows nothing of libpinned. bench_preload.py starts it.
-// Usage: jobs JOB BYTES. It prints one figure.
+// A program with a static CUDA runtime that knows nothing of libpinned.
+// Usage: unchanged JOB BYTES. Once it is ready, it waits for a line and then prints its times.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -16,7 +16,7 @@ static void check(cudaError_t error)
 {
 	if (error == cudaSuccess)
 		return;
-	fprintf(stderr, "jobs: %s\n", cudaGetErrorString(error));
+	fprintf(stderr, "unchanged: %s\n", cudaGetErrorString(error));
 	exit(1);
 }
 
@@ -78,7 +78,7 @@ static double pin_mapping(size_t size, bool shared)
 		memory = mmap(nullptr, size, PROT_READ | PROT_WRITE,
 			      shared ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS, fd, 0);
 	if (memory == MAP_FAILED) {
-		perror("jobs: mapping");
+		perror("unchanged: mapping");
 		exit(1);
 	}
 	return median_seconds(1, [&] { check(cudaHostRegister(memory, size, 0)); });
@@ -92,15 +92,19 @@ int main(int argc, char **argv)
 
 	// Starting CUDA is not measured, and neither is the driver's first slab of small blocks.
 	check(cudaHostAlloc(&first, 64, 0));
-	if (job == "pin")
-		printf("%g\n", pin(size));
-	else if (job == "pair")
-		printf("%g\n", pair(size));
-	else if (job == "launch")
-		printf("%g\n", launch());
-	else if (job == "shm" || job == "private")
-		printf("%g\n", pin_mapping(size, job == "shm"));
-	else
+	puts("ready");
+	fflush(stdout);
+	getchar();
+	if (job == "pin") {
+		printf("seconds pin %g\n", pin(size));
+	} else if (job == "small") {
+		printf("seconds small %g\n", pair(4 << 10));
+		printf("seconds launch %g\n", launch());
+		printf("seconds least %g\n", pair(16 << 20));
+	} else if (job == "shm" || job == "private") {
+		printf("seconds %s %g\n", job.c_str(), pin_mapping(size, job == "shm"));
+	} else {
 		return 2;
+	}
 	return 0;
 }

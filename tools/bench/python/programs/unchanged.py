@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-"""Usage: frameworks.py NAME BYTES. Prints the seconds that a framework takes to pin that much."""
+"""Usage: unchanged.py NAME BYTES. Waits for a line, and times a framework's pinning that much."""
 
 import sys
 import time
@@ -41,9 +41,11 @@ def main(name: str, size: str) -> None:
     prepare = {"torch": torch_pin, "cupy": cupy_pin, "numba": numba_pin, "jax": jax_pin}[name]
     prepare(4096)()
     pin = prepare(int(size))
+    print("ready", flush=True)
+    input()
     start = time.perf_counter()
     kept = pin()
-    print(time.perf_counter() - start)
+    print("seconds pin", time.perf_counter() - start)
     del kept
 
 
