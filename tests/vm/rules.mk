@@ -40,6 +40,13 @@ test-kmod: vm-files
 	@$(if $(filter %@debug,$(GUESTS)),tests/vm/kernels.sh debug >/dev/null)
 	@$(VM_RUN) $(GUESTS)
 
+# Outside CI, since these kernels come from other suites of Debian and change from week to week.
+.PHONY: test-kernels
+test-kernels: GUESTS = $(foreach plan,module defaults library hosts,$(plan)@oldest $(plan)@newest)
+test-kernels: VM_FILES += $(addprefix $(BUILD)/tests/,lib/test_backends lib/test_named \
+	lib/test_prefault lib/test_process lib/lifetime lib/test_regions)
+test-kernels: test-kmod
+
 bench-kmod: vm-files
 	@$(VM_RUN) bench@6.12
 
