@@ -5,6 +5,9 @@
 
 #include "base/util.h"
 
+/* The unit in which memory is put into core dumps, or left out of them. */
+#define DUMP_CHUNK (16 * MIB)
+
 /*
  * A span is a range of addresses within which a block may lie anywhere: one CUDA registration, or
  * one reserved range of device addresses. No block reaches from one span into another.
@@ -19,6 +22,8 @@ struct span {
 	size_t grain;
 	/* For each grain, whether it is in the same piece as the one before. May be NULL. */
 	const bool *joined;
+	/* For each DUMP_CHUNK, whether core dumps include it. NULL if they never include any. */
+	bool *dumped;
 	bool divisible; /* released piece by piece rather than whole */
 	bool from_vmm;
 	unsigned int generation; /* of the settings that it was obtained under */

@@ -23,6 +23,7 @@ struct view {
 	struct list link; /* while idle */
 	struct remapping map;
 	void *user; /* its block */
+	bool dumped; /* a core dump would include it */
 	/* While idle, work that may still use these addresses. */
 	struct timeline *timeline;
 	uint64_t point;

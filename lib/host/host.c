@@ -3,6 +3,7 @@
 #include "host/host.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "base/error.h"
 #include "gpu/vmm.h"
@@ -82,6 +83,20 @@ static uintptr_t host_next_address(struct source *source, unsigned int generatio
 	return driver_next_address(host_of(source), generation);
 }
 
+/* The other stores' pages are neither in RSS nor, by default, in core dumps. */
+static void region_track(struct region *region)
+{
+	size_t grains = region->span.size / SOURCE_GRAIN;
+
+	if (region->store->kind != STORE_SHMEM)
+		return;
+	region->resident_at = (_Atomic uintptr_t *)(region + 1);
+	for (size_t i = 0; i < grains; i++)
+		atomic_init(&region->resident_at[i], region->span.addr + i * SOURCE_GRAIN);
+	region->span.dumped = (bool *)(region->resident_at + grains);
+	madvise((void *)region->span.addr, region->span.size, MADV_DONTDUMP);
+}
+
 static int host_grow(struct source *source, struct growth *growth)
 {
 	const struct settings *settings = &growth->config.settings;
@@ -94,16 +109,13 @@ static int host_grow(struct source *source, struct growth *growth)
 	if (settings->backend == PINNED_BACKEND_DRIVER)
 		return driver_grow(host, growth, false);
 
-	region = malloc(sizeof(*region) + grains * sizeof(region->resident_at[0]));
+	region = calloc(1, sizeof(*region) + grains * sizeof(region->resident_at[0]) +
+				   howmany(growth->size, DUMP_CHUNK));
 	if (!region)
 		return error_no_memory();
 	err = backend_grow(host, growth, NULL, region, &refused);
 	if (!err) {
-		/* The other stores' pages are not in RSS. */
-		if (region->store->kind == STORE_SHMEM)
-			region->resident_at = (_Atomic uintptr_t *)(region + 1);
-		for (size_t i = 0; region->resident_at && i < grains; i++)
-			atomic_init(&region->resident_at[i], region->span.addr + i * SOURCE_GRAIN);
+		region_track(region);
 		growth->extent = (struct extent){ &region->span, region->span.addr, growth->size };
 		return 0;
 	}

@@ -57,6 +57,9 @@ static void *request_finish(struct request *request)
 	bool tracked = block->arena->id || block->use_count || stream->capture ||
 		       stream->handle == CU_STREAM_PER_THREAD || block->size > request->exact;
 
+	/* In a thread's cache, it would stay in core dumps. */
+	tracked |= span->dumped && block->size >= DUMP_SPARE;
+	dump_show(pool, block);
 	if (block->view)
 		block->view->user = block;
 	else

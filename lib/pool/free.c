@@ -8,6 +8,7 @@ void pool_free_cached(struct pinned_pool *pool, struct cache *cache, struct bloc
 	struct lane *lane = lane_hold(block->lane);
 
 	cache_overflow(cache, block);
+	dump_hide_idle(pool);
 	/* The fast path has only compared handles, and two streams may have had the same one. */
 	if (!stream_is_default(handle) && lane_hoards(lane) &&
 	    stream_quick_id(handle) == lane->timeline->stream_id)
@@ -78,6 +79,7 @@ int pool_free(struct pinned_pool *pool, uintptr_t addr, const struct stream *str
 		stream_tend(pool, timeline, lane && lane->timeline == timeline ? lane : NULL,
 			    stream->handle);
 		lane_put(lane);
+		dump_hide_idle(pool);
 	}
 	timeline_put(timeline);
 	return err;

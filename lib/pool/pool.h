@@ -19,6 +19,8 @@
  */
 #define FENCES_OWED_AT_FIRST 16
 #define FENCES_OWED_WHEN_SHARED 256
+/* A core dump may have this much idle memory, and half as much as is in use besides. */
+#define DUMP_SPARE GIB
 
 struct reserve {
 	size_t target;
@@ -49,6 +51,7 @@ struct pinned_pool {
 	struct timelines timelines;
 
 	size_t high_water; /* the most that was needed at once since the last trim */
+	size_t dumped; /* about how many bytes a core dump would include */
 	struct slack slack;
 	uint64_t last_miss; /* names the stream that last found no idle memory, or is 0 */
 	size_t streams_kept; /* by the latest streams_collect() */
@@ -128,6 +131,13 @@ int pool_wait(struct pinned_pool *pool, uintptr_t addr, int timeout_ms);
 
 /* Takes the slack back from live blocks. True if there was any. */
 bool pool_cut_slack(struct pinned_pool *pool);
+
+/* dump.c */
+
+/* Makes core dumps include a block that has just got its memory. */
+void dump_show(struct pinned_pool *pool, const struct block *block);
+/* Leaves idle memory out of them, if they would have much of it. */
+void dump_hide_idle(struct pinned_pool *pool);
 
 /* release.c: gives clean memory back to the source until at most @keep bytes are held. Unlocks. */
 int pool_release(struct pinned_pool *pool, size_t keep);

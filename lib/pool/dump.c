@@ -1,0 +1,80 @@
+// SPDX-License-Identifier: MIT
+/*
+ * Keeps idle host memory out of core dumps, and live blocks in them. A region starts out
+ * hidden. An allocation shows the chunks that it touches, and they are hidden again only
+ * when much has become idle, so a job that reuses its memory makes no system call here.
+ */
+#include <sys/mman.h>
+
+#include "pool/pool.h"
+
+/* Sets the flag of every chunk from @first up to @end. Returns the bytes that changed. */
+static size_t chunks_set(const struct span *span, size_t first, size_t end, bool dumped)
+{
+	size_t offset, size;
+
+	while (first < end && span->dumped[first] == dumped)
+		first++;
+	if (first >= end)
+		return 0;
+	for (size_t i = first; i < end; i++)
+		span->dumped[i] = dumped;
+	offset = first * DUMP_CHUNK;
+	size = MIN(end * DUMP_CHUNK, span->size) - offset;
+	madvise((void *)(span->addr + offset), size, dumped ? MADV_DODUMP : MADV_DONTDUMP);
+	return size;
+}
+
+static size_t view_set(struct view *view, bool dumped)
+{
+	if (view->dumped == dumped || !view->map.extents[0].span->dumped)
+		return 0;
+	view->dumped = dumped;
+	madvise((void *)view->map.addr, view->map.size, dumped ? MADV_DODUMP : MADV_DONTDUMP);
+	return view->map.size;
+}
+
+void dump_show(struct pinned_pool *pool, const struct block *block)
+{
+	const struct heap_range *range = block->range;
+	const struct span *span = block->view ? NULL : range->span;
+
+	if (block->view)
+		pool->dumped += view_set(block->view, true);
+	else if (span->dumped)
+		pool->dumped += chunks_set(
+			span, (range->addr - span->addr) / DUMP_CHUNK,
+			howmany(range->addr + range->size - span->addr, DUMP_CHUNK), true);
+}
+
+/* A region's last chunk may be short, and a small region is one such chunk. */
+static void bin_hide(const struct heap_bin *bin)
+{
+	const struct heap_range *range = NULL;
+
+	while ((range = heap_smaller(bin, range, SOURCE_GRAIN))) {
+		const struct span *span = range->span;
+		size_t start = range->addr - span->addr, end = start + range->size;
+
+		if (span->dumped)
+			chunks_set(span, howmany(start, DUMP_CHUNK),
+				   end == span->size ? howmany(end, DUMP_CHUNK) : end / DUMP_CHUNK,
+				   false);
+	}
+}
+
+void dump_hide_idle(struct pinned_pool *pool)
+{
+	const struct heap_bin *clean = &pool->arenas.general.clean,
+			      *retired = &pool->arenas.retired;
+	size_t busy = pool->supply.reserved - pool->supply.outside - clean->bytes - retired->bytes;
+	struct view *view;
+
+	if (pool->dumped <= busy + busy / 2 + DUMP_SPARE)
+		return;
+	bin_hide(clean);
+	bin_hide(retired);
+	list_for_each(view, &pool->views.idle, link)
+		view_set(view, false);
+	pool->dumped = busy;
+}
