@@ -18,6 +18,7 @@ from checkpoints import DEVICES, assert_same, every_dtype, every_layout, shrink,
 from pinned.torch import load_file, save_async, save_file
 from pinned.torch._checkpoint import saving
 from support import RUNTIME, MiB, isolated, open_descriptors, python
+from torch.multiprocessing.reductions import StorageWeakRef
 
 INDEX = "model.safetensors.index.json"
 CALLS = ("open", "close", "ftruncate", "fsync", "replace", "unlink")
@@ -157,6 +158,16 @@ def test_a_state_larger_than_the_cap(tmp_path, device):
     assert_same(stock_load(tmp_path), tensors)
     with pytest.raises(ValueError, match="at least"):
         save_async(tensors, tmp_path, staging_max=4096)
+
+
+def test_the_tensors_are_let_go_before_they_are_written(tmp_path):
+    tensors = {"a": torch.arange(1000)}
+    storage = StorageWeakRef(tensors["a"].untyped_storage())
+    with writes_held():
+        future = save_async(tensors, tmp_path)
+        del tensors
+        assert storage.expired()
+    future.result()
 
 
 def test_saves_land_in_order(tmp_path):
@@ -306,6 +317,53 @@ atexit.register(pinned.torch.save_async, {"a": torch.arange(5)}, sys.argv[1])
 """
     python("-c", code, tmp_path)
     assert stock_load(tmp_path)["a"].tolist() == [0, 1, 2, 3, 4]
+
+
+SIGNAL_DURING_SAVE = """
+import faulthandler, os, signal, sys, threading, time, torch, pinned.torch
+from pinned.torch._checkpoint import saving
+faulthandler.dump_traceback_later(60, exit=True)
+folder, handled = sys.argv[1], threading.Event()
+
+def save(value):
+    tensors = {"a": torch.full([1 << 20], value)}
+    if sys.argv[2] == "as_file":
+        pinned.torch.save_file(tensors, folder + "/model.safetensors")
+    else:
+        pinned.torch.save_async(tensors, folder, staging_max=2 << 20).result()
+
+def signal_then_write(*arguments, write=saving.files_write):
+    if not handled.is_set():
+        os.kill(os.getpid(), signal.SIGTERM)
+        handled.wait()
+        time.sleep(1)
+    write(*arguments)
+"""
+
+
+@both_ways
+def test_a_signal_handler_may_save_during_a_save(tmp_path, save):
+    code = """
+signal.signal(signal.SIGTERM, lambda *_: (handled.set(), save(2), sys.exit(0)))
+saving.files_write = signal_then_write
+save(1)
+"""
+    python("-c", SIGNAL_DURING_SAVE + code, tmp_path, save.__name__)
+    assert stock_load(tmp_path)["a"].unique().tolist() == [2]
+    assert_tidy(tmp_path)
+
+
+@both_ways
+def test_an_interrupted_save_leaves_the_previous_checkpoint(tmp_path, save):
+    code = """
+save(1)
+signal.signal(signal.SIGTERM, lambda *_: (handled.set(), sys.exit(0)))
+saving.files_write = signal_then_write
+save(2)
+"""
+    python("-c", SIGNAL_DURING_SAVE + code, tmp_path, save.__name__)
+    assert stock_load(tmp_path)["a"].unique().tolist() == [1]
+    assert_tidy(tmp_path)
 
 
 @both_ways

@@ -1,13 +1,11 @@
 # SPDX-License-Identifier: MIT
 """The calls that save a safetensors file, or a folder of shards in the background."""
 
-import collections
+import contextlib
 import itertools
 import os
-import queue
 import threading
-import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -15,6 +13,8 @@ import torch
 
 from ... import _lib
 from ..._pool import default_pool
+from ..._transfers import Progress
+from .background import Save
 from .draft import FileDraft, FolderDraft, shard_names
 from .header import header_make
 from .index import index_make
@@ -50,6 +50,19 @@ def _file_parts(tensors: Tensors, metadata: Mapping[str, str] | None) -> list[Pa
     return [bytes_part(0, header), *data]
 
 
+@contextlib.contextmanager
+def _watched(save: Save, progress: bool, size: int) -> Iterator[Progress]:
+    """What writes report to, which also ends them if the save is abandoned."""
+    with progress_bar(progress, "Saving", size) as advance:
+
+        def report(done: int) -> None:
+            save.check()
+            if advance:
+                advance(done)
+
+        yield report
+
+
 def save_file(
     tensors: Tensors,
     filename: str | os.PathLike[str],
@@ -64,14 +77,17 @@ def save_file(
     """
     _tensors_check(tensors)
     parts = _file_parts(tensors, metadata)
-    with (
-        progress_bar(progress, "Saving", parts_size(parts)) as advance,
-        FileDraft(Path(os.fsdecode(filename)), durable) as draft,
-    ):
-        os.ftruncate(draft.fd, parts_size(parts))  # lets the loader get the pages in parallel
-        streams_wait(tensors.values())
-        files_write([(draft.fd, parts)], advance)
-        draft.commit()
+    draft = FileDraft(Path(os.fsdecode(filename)), durable)
+    save = Save()
+
+    def work() -> None:
+        with _watched(save, progress, parts_size(parts)) as report, draft:
+            os.ftruncate(draft.fd, parts_size(parts))  # lets the loader get the pages in parallel
+            streams_wait(tensors.values())
+            files_write([(draft.fd, parts)], report)
+            draft.commit()
+
+    save.run(work, tensors.values()).result()
 
 
 def _staging_room() -> int:
@@ -85,7 +101,7 @@ def _staging_room() -> int:
 def _rounds(shards: list[list[Part]], limit: int) -> Iterator[Round]:
     """Each round takes from every shard, so that they are still written side by side."""
     if sum(staged_size(part.tensor) for parts in shards for part in parts) <= limit:
-        yield shards
+        yield list(shards)
         return
     cut = [parts_cut(parts, limit // len(shards)) for parts in shards]
     taken: Round = [[] for _ in shards]
@@ -107,65 +123,21 @@ def _round_stage(parts: Round) -> Round:
     return [[Part(part.offset, next(copies)) for part in shard] for shard in parts]
 
 
-class _Save:
-    """The caller stages round after round, and a thread writes each and then commits."""
-
-    def __init__(self, draft: FolderDraft, index: bytes, size: int, progress: bool) -> None:
-        self.future: Future[None] = Future()
-        self.future.set_running_or_notify_cancel()
-        self._rounds: queue.SimpleQueue[Round | BaseException | None] = queue.SimpleQueue()
-        self._unwritten = iter(self._rounds.get, None)
-        self._failed = False
-        self._written = threading.Semaphore(0)
-        # Not a daemon, so the interpreter waits for it at exit.
-        self.thread = threading.Thread(
-            target=self._run, args=(draft, index, size, progress), name="pinned-save", daemon=False
-        )
-
-    def feed(self, shards: list[list[Part]], limit: int) -> None:
-        try:
-            self.thread.start()
-            for number, parts in enumerate(_rounds(shards, limit)):
-                if number:
-                    self._written.acquire()
-                    if self._failed:
-                        break
-                self._rounds.put(_round_stage(parts))
-        except BaseException as error:
-            self._rounds.put(RuntimeError(f"the save was abandoned: {error!r}"))
-            raise
-        finally:
-            self._rounds.put(None)
-
-    def write_now(self, shards: list[list[Part]]) -> None:
-        """Does the thread's work in the caller's, straight from the tensors."""
-        streams_wait([part.tensor for parts in shards for part in parts])
-        self._rounds.put(shards)
-        self._rounds.put(None)
-        self.thread.run()
-
-    def _write(self, draft: FolderDraft, index: bytes, size: int, progress: bool) -> None:
-        with progress_bar(progress, "Saving", size) as advance, draft:
-            for parts in self._unwritten:
-                if isinstance(parts, BaseException):
-                    raise parts
-                files_write(list(zip(draft.fds, parts, strict=True)), advance)
-                del parts  # gives the staging back
-                self._written.release()
-            draft.commit(index)
-
-    def _run(self, draft: FolderDraft, index: bytes, size: int, progress: bool) -> None:
-        try:
-            self._write(draft, index, size, progress)
-        except BaseException as error:
-            self._failed = True
-            self._written.release()
-            # Whoever keeps the error must not keep the staging with it.
-            collections.deque(self._unwritten, maxlen=0)
-            traceback.clear_frames(error.__traceback__)
-            self.future.set_exception(error)
-        else:
-            self.future.set_result(None)
+def _shards_write(
+    save: Save, draft: FolderDraft, index: bytes, rounds: list[Round], report: Progress
+) -> None:
+    """Stages and writes round after round. Each is taken out of `rounds`, to let go of it."""
+    with contextlib.ExitStack() as stack:
+        while rounds:
+            staged = _round_stage(rounds.pop(0))
+            save.check()
+            if not rounds:
+                save.release()
+            if not draft.fds:  # only now, as it may wait for another process
+                stack.enter_context(draft)
+            files_write(list(zip(draft.fds, staged, strict=True)), report)
+            del staged  # gives the staging back
+        draft.commit(index)
 
 
 class _Turns:
@@ -176,8 +148,16 @@ class _Turns:
         os.register_at_fork(after_in_child=self.renew)
 
     def renew(self) -> None:
-        self.lock = threading.Lock()
-        self.last: Future[None] | None = None
+        self._lock = threading.Lock()
+
+    def run(self, save: Save, work: Callable[[], None]) -> None:
+        lock = self._lock
+        while not lock.acquire(timeout=0.1):
+            save.check()
+        try:
+            work()
+        finally:
+            lock.release()
 
 
 _turns = _Turns()
@@ -211,17 +191,14 @@ def save_async(
     weight_map = {name: file for file, group in zip(files, groups, strict=True) for name in group}
     index = index_make(weight_map, sum(tensor.nbytes for tensor in tensors.values()))
     draft = FolderDraft(Path(os.fsdecode(folder)).absolute(), files, durable)
-    save = _Save(draft, index, sum(map(parts_size, shards)), progress)
-    with _turns.lock:
-        if _turns.last:
-            _turns.last.exception()
-        if not threading.main_thread().is_alive():  # exit may be past waiting for threads
-            save.write_now(shards)
-            return save.future
-        if any(tensor.is_cuda for tensor in tensors.values()):
-            limit = min(limit, _staging_room())
-        try:
-            save.feed(shards, stageable(limit))
-        finally:
-            _turns.last = save.future if save.thread.ident else None
-    return save.future
+    on_gpu = any(tensor.is_cuda for tensor in tensors.values())
+    size = sum(map(parts_size, shards))
+    save = Save()
+
+    def work() -> None:
+        rounds = list(_rounds(shards, stageable(min(limit, _staging_room()) if on_gpu else limit)))
+        shards.clear()  # the caller may want its tensors' memory back before the writing ends
+        with _watched(save, progress, size) as report:
+            _shards_write(save, draft, index, rounds, report)
+
+    return save.run(lambda: _turns.run(save, work), tensors.values())

@@ -1,0 +1,84 @@
+# SPDX-License-Identifier: MIT
+"""Runs a save on a thread of its own, while its caller only waits.
+
+Python runs signal handlers in the middle of the main thread's code. A handler that saves, as on
+preemption, must wait for the save that it interrupted, which therefore has to go on without it.
+"""
+
+import threading
+import traceback
+from collections.abc import Callable, Collection
+from concurrent.futures import CancelledError, Future
+
+import torch
+
+from .tensors import streams_wait
+
+
+def _current_streams(tensors: Collection[torch.Tensor]) -> list[torch.cuda.Stream]:
+    """Setting these in order also selects a GPU that is already in use."""
+    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return []
+    devices = {tensor.get_device() for tensor in tensors if tensor.is_cuda}
+    return [torch.cuda.current_stream(device) for device in (None, *devices)]
+
+
+class Save:
+    """One save. Its work calls `check()` now and then, and may `release()` the caller early."""
+
+    def __init__(self) -> None:
+        self._future: Future[None] = Future()
+        self._future.set_running_or_notify_cancel()
+        self._abandoned = False
+        self._released = False
+        # An Event's own lock could be held by the code that a handler interrupts.
+        self._caller = threading.Lock()
+        self._caller.acquire()
+
+    def check(self) -> None:
+        """Raises if the caller was interrupted, and so may have changed the tensors."""
+        if self._abandoned:
+            raise CancelledError("the save was abandoned")
+
+    def release(self) -> None:
+        """Lets the caller go on, as the tensors are no longer needed."""
+        if not self._released:
+            self._released = True
+            self._caller.release()
+
+    def run(self, work: Callable[[], None], tensors: Collection[torch.Tensor]) -> Future[None]:
+        """Does `work` on the caller's CUDA streams. Returns once it has released or ended."""
+        streams_wait([tensor for tensor in tensors if tensor.is_cpu])
+        if not threading.main_thread().is_alive():  # exit may be past waiting for threads
+            self._run(work, [])
+            return self._future
+        # Not a daemon, so the interpreter waits for it at exit.
+        thread = threading.Thread(
+            target=self._run,
+            args=(work, _current_streams(tensors)),
+            name="pinned-save",
+            daemon=False,
+        )
+        try:
+            thread.start()
+            self._caller.acquire()
+        except BaseException:
+            self._abandoned = True
+            if thread.ident and not self._released:
+                self._caller.acquire()
+            raise
+        return self._future
+
+    def _run(self, work: Callable[[], None], streams: list[torch.cuda.Stream]) -> None:
+        try:
+            for stream in streams:
+                torch.cuda.set_stream(stream)
+            work()
+        except BaseException as error:
+            # Whoever keeps the error must not keep the staging with it.
+            traceback.clear_frames(error.__traceback__)
+            self._future.set_exception(error)
+        else:
+            self._future.set_result(None)
+        finally:
+            self.release()
