@@ -236,6 +236,7 @@ static int prefault_permit(struct prefault *prefault, const struct memory_mappin
 			   size_t count)
 {
 	size_t size = 0, wanted = 0, absent;
+	bool near_limit;
 	struct headroom room;
 	cpu_set_t cpus;
 
@@ -244,8 +245,8 @@ static int prefault_permit(struct prefault *prefault, const struct memory_mappin
 	for (size_t i = 0; i < count; i++)
 		size += mappings[i].hugetlb ? 0 : mappings[i].end - mappings[i].start;
 	/* Counting what is absent takes time, which is spent only near a limit. */
-	for (size_t i = 0; size > room.available / 8 && wanted <= room.available && i < count;
-	     i++) {
+	near_limit = size > room.available / 8;
+	for (size_t i = 0; near_limit && wanted <= room.available && i < count; i++) {
 		if (!mappings[i].hugetlb && mappings_absent(mappings[i].start, mappings[i].end,
 							    room.available + 1, &absent))
 			wanted += absent;
@@ -254,7 +255,7 @@ static int prefault_permit(struct prefault *prefault, const struct memory_mappin
 		return budget_error(size, &room);
 	topology_cpus(&prefault->topology, prefault->node, &cpus);
 	permit_use_cpus(&prefault->permit, &cpus, prefault->cpu_quota, prefault->threads);
-	return permit_get(&prefault->permit, &prefault->budget, wanted ?: size, NULL);
+	return permit_get(&prefault->permit, &prefault->budget, near_limit ? wanted : size, NULL);
 }
 
 /* The named node, else the GPU's, else the caller's. No context is created. */
