@@ -91,17 +91,34 @@ static int block_alloc(struct pinned_pool *pool, size_t size, void **block)
 	return pinned_alloc(pool, size + IO_ALIGN, block);
 }
 
+static size_t pool_idle(struct pinned_pool *pool)
+{
+	struct pinned_stats stats = { .size = sizeof(stats) };
+
+	if (pinned_pool_stats(pool, &stats))
+		return 0;
+	return sub_or_zero(stats.reserved_bytes, stats.allocated_bytes + stats.pending_bytes);
+}
+
 /* Running out would wait for streams and call the program's out-of-memory handler. */
 bool io_pool_has_room(struct pinned_pool *pool, size_t size)
 {
-	struct pinned_stats stats = { .size = sizeof(stats) };
 	size_t free_bytes;
 
-	if (!pinned_pool_stats(pool, &stats) &&
-	    stats.allocated_bytes + stats.pending_bytes + size <= stats.reserved_bytes)
+	if (size <= pool_idle(pool))
 		return true;
 	return !pinned_pool_memory(pool, &free_bytes, NULL) &&
 	       free_bytes >= round_up(size, GROWTH_UNIT);
+}
+
+/* One growth for all the buffers takes a fraction of the time of one for each. */
+static void pool_grow_once(struct pinned_pool *pool, size_t size, unsigned int count)
+{
+	void *block;
+
+	if (count > 1 && pool_idle(pool) < size && io_pool_has_room(pool, count * size) &&
+	    !pinned_alloc(pool, count * size, &block))
+		pinned_free(pool, block);
 }
 
 static void buffer_insert_locked(struct io_engine *engine, void *block, size_t size)
@@ -149,22 +166,22 @@ static int staging_add(struct io_engine *engine, size_t size, size_t budget)
 	return 0;
 }
 
-/* The size of the buffer to add next, or 0. A worker fills one while the GPU empties another. */
-static size_t staging_next_size(struct io_engine *engine, size_t budget, size_t first_size,
-				bool *first)
+/* How many more buffers of *@size are wanted. A worker fills one while the GPU empties another. */
+static unsigned int staging_missing(struct io_engine *engine, size_t budget, size_t *size,
+				    bool *first)
 {
 	struct io_staging *staging = &engine->staging;
-	unsigned int shared;
-	size_t size;
+	unsigned int shared, missing;
 
 	io_lock(engine);
 	*first = !staging->count;
-	size = *first ? first_size : staging->size;
+	if (!*first)
+		*size = staging->size;
 	shared = MIN(MAX(staging->shared_demand, 1), 2 * engine->workers);
-	if (staging->count >= MIN(staging->ordered_demand + shared, buffer_limit(budget, size)))
-		size = 0;
+	missing = sub_or_zero(MIN(staging->ordered_demand + shared, buffer_limit(budget, *size)),
+			      staging->count);
 	io_unlock(engine);
-	return size;
+	return missing;
 }
 
 /* Adds the buffers that the pool can spare. False if there is not even one. */
@@ -175,9 +192,11 @@ static bool staging_grow(struct io_engine *engine, size_t budget)
 
 	/* Bounded, because another thread may trim as fast as this one adds. */
 	for (unsigned int tries = 0; tries < IO_MAX_BUFFERS; tries++) {
-		size_t size = staging_next_size(engine, budget, first_size, &first);
+		size_t size = first_size;
+		unsigned int missing = staging_missing(engine, budget, &size, &first);
 
-		if (size && io_pool_has_room(engine->pool, size) &&
+		pool_grow_once(engine->pool, size, missing);
+		if (missing && io_pool_has_room(engine->pool, size) &&
 		    !staging_add(engine, size, budget))
 			continue;
 		if (!first || first_size == MIN_BUFFER_SIZE)

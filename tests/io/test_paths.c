@@ -380,6 +380,15 @@ static void staging_is_bounded_and_goes_at_trim(void **state)
 	load_cold(MEMORY_DEVICE, 0);
 }
 
+static void staging_is_pinned_in_one_step(void **state)
+{
+	scene_open("threads:16");
+	assert_ok(pinned_trim(host, 0));
+	load(MEMORY_DEVICE, 0);
+	assert_cmp(stats_of(host).peak_allocated_bytes, >=, 32 * MIB);
+	assert_cmp(fake_cuda_state().registrations, ==, 1);
+}
+
 static void staging_fits_a_small_cap(void **state)
 {
 	void *filler;
@@ -561,6 +570,7 @@ int main(void)
 		cmocka_unit_test(a_posix_lock_survives),
 		cmocka_unit_test(the_callers_own_direct_descriptor_takes_any_range),
 		cmocka_unit_test(staging_is_bounded_and_goes_at_trim),
+		cmocka_unit_test(staging_is_pinned_in_one_step),
 		cmocka_unit_test(staging_fits_a_small_cap),
 		cmocka_unit_test(the_out_of_memory_handler_is_the_last_resort_and_may_write),
 		cmocka_unit_test(a_held_stream_never_takes_all_the_staging),
