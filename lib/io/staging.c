@@ -11,7 +11,8 @@
 #include "io/io.h"
 
 #define MIN_BUFFER_SIZE (64 * KIB)
-#define CACHED_JOB_SIZE (2 * MIB)
+#define CACHED_JOB_SIZE MIB
+#define STREAM_QUEUE_JOBS 640 /* about as many as a stream's queue holds */
 #define GROWTH_UNIT (2 * MIB)
 #define CAP_SHARE 4 /* staging takes at most a quarter of host_max */
 #define FEW_BUFFERS 8U /* enough to keep the disk and the GPU both busy */
@@ -234,16 +235,28 @@ static void batch_fit(struct pinned_io *io)
 }
 
 /*
- * The disk likes large jobs, and so does a stream's queue. Copies out of the page
- * cache are faster in small ones, which touch less of the staging.
+ * The disk is faster with large jobs. Copies out of the page cache are faster with small ones,
+ * since the part of the staging that they use then stays in the CPU's caches.
  */
-static size_t shared_job_size(const struct pinned_io *io)
+static size_t fastest_job_size(const struct pinned_io *io)
 {
 	for (const struct io_file *file = io->files; file; file = file->next) {
 		if (!file->cached && file->bytes >= IO_SMALL)
 			return IO_BUFFER_SIZE;
 	}
 	return CACHED_JOB_SIZE;
+}
+
+/* Submitting blocks while the stream's queue is full. Larger jobs are used if they avoid that. */
+static size_t ordered_job_size(const struct pinned_io *io)
+{
+	size_t fastest = fastest_job_size(io);
+
+	for (size_t size = fastest; size <= IO_BUFFER_SIZE; size *= 2) {
+		if (io->total_bytes / size <= STREAM_QUEUE_JOBS)
+			return size;
+	}
+	return fastest;
 }
 
 static void demand_add_locked(struct pinned_io *io, unsigned int *demand, unsigned int buffers)
@@ -256,7 +269,7 @@ static void demand_add_locked(struct pinned_io *io, unsigned int *demand, unsign
 /* Plans a batch that takes its buffers job by job, and sees that there are some. */
 int io_staging_share(struct pinned_io *io)
 {
-	unsigned int wanted = io_plan(io, shared_job_size(io));
+	unsigned int wanted = io_plan(io, fastest_job_size(io));
 	struct io_engine *engine = io->engine;
 	size_t budget;
 
@@ -309,7 +322,7 @@ static bool slots_claim(struct pinned_io *io, unsigned int wanted, size_t budget
 /* Plans a batch that keeps its buffers as slots. False if it needs some and none can be had. */
 bool io_staging_reserve(struct pinned_io *io)
 {
-	unsigned int wanted = io_plan(io, IO_BUFFER_SIZE);
+	unsigned int wanted = io_plan(io, ordered_job_size(io));
 	struct io_engine *engine = io->engine;
 	struct io_staging *staging = &engine->staging;
 	struct io_order *order = &io->order;
