@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: MIT */
-/* What a source of memory, the host or a device, does for a pool. It knows nothing of the pool. */
+/*
+ * The interface through which a pool gets memory from its source: the host, or a device. A source
+ * knows nothing of the pool.
+ */
 #ifndef PINNED_SUPPLY_SOURCE_H
 #define PINNED_SUPPLY_SOURCE_H
 
@@ -12,18 +15,23 @@
 /* The smallest unit that any source grows by, or can map a second time. */
 #define SOURCE_GRAIN (2 * MIB)
 
-/* A pool's settings at one moment. The generation counts changes that make cached memory unfit. */
+/*
+ * A copy of a pool's settings. The generation goes up whenever they change in a way that makes
+ * memory obtained earlier unfit for reuse, such as a new backend or node.
+ */
 struct config {
 	struct settings settings;
 	unsigned int generation;
 };
 
+/* One request to a source for more memory. The source fills in @extent and @obtained. */
 struct growth {
 	struct config config;
 	size_t size;
 	size_t piece; /* a source that has the choice makes pieces of up to this size */
 	bool apart; /* it should not adjoin other memory */
-	const atomic_bool *cancel; /* set for a reserve, which yields to allocations */
+	/* Only for a reserve, which can be stopped and lets allocations go first. */
+	const atomic_bool *cancel;
 
 	struct extent extent;
 	struct obtained {
@@ -39,7 +47,7 @@ struct growth {
 struct increments {
 	size_t unit; /* growth is a multiple of this */
 	size_t reserve_step;
-	unsigned int reserve_threads; /* steps that may overlap */
+	unsigned int reserve_threads; /* how many of a reserve's steps may run at once */
 };
 
 /* Memory that the source could still give, and what bounds it. */
@@ -57,7 +65,7 @@ struct source {
 	bool slow_release;
 };
 
-/* Called from any thread, several at once, with no lock held unless it says so. */
+/* Several threads may call these at once. The pool's lock is not held, except where noted. */
 struct source_ops {
 	/* The context that the pool belongs to, or NULL if it does without CUDA. */
 	int (*context)(struct source *source, CUcontext *ctx);
@@ -67,21 +75,27 @@ struct source_ops {
 	int (*available)(struct source *source, const struct config *config,
 			 struct availability *availability);
 
-	/* Where growth would go on from, or 0. Quick, as the pool's lock is held. */
+	/*
+	 * The address at which the next growth would extend existing memory, or 0 if it would not.
+	 * This must be quick, as the pool's lock is held.
+	 */
 	uintptr_t (*next_address)(struct source *source, unsigned int generation);
 	int (*grow)(struct source *source, struct growth *growth);
 	/* On failure the memory is as it was. */
 	int (*release)(struct source *source, const struct extent *extent);
 
-	/* Fills in remapping->addr. */
+	/* Maps the extents side by side at a new address, and sets remapping->addr to it. */
 	int (*map)(struct source *source, struct remapping *remapping);
 	int (*unmap)(struct source *source, const struct remapping *remapping);
 	/* Optional. A block is going to use the first @size bytes of @mapping. */
 	void (*use)(struct source *source, const struct remapping *mapping, size_t size);
 
-	/* Optional. @extents are all mappings; no other operation runs meanwhile. */
+	/*
+	 * Optional. Gives GPU @peer access to @extents, which are all the pool's mappings. No
+	 * growth, release, map or unmap runs meanwhile.
+	 */
 	int (*grant)(struct source *source, int peer, const struct extent *extents, size_t count);
-	/* Fills in device, threads and huge_bytes, and adds what it could not release. */
+	/* Sets device, threads and huge_bytes, and adds memory that it failed to release. */
 	void (*describe)(struct source *source, struct pinned_stats *stats);
 	void (*destroy)(struct source *source);
 };

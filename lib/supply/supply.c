@@ -94,11 +94,12 @@ void supply_note(struct supply *supply, const struct obtained *obtained)
 }
 
 /*
- * Every piece costs the driver about the same, whatever its size. But one live byte keeps
- * a piece from being remapped or released. So a large block is made of several, and a pool
- * of many blocks has about 128, none larger than its block. Under a cap they are small,
- * since idle memory that cannot be remapped then means a refusal. The shares were tuned
- * on the traces in tests/traces.
+ * Each piece costs the driver about the same time whatever its size, which favours large pieces.
+ * But one live byte keeps a whole piece from being remapped or released, which favours small ones.
+ *
+ * So a large block is made of several pieces. A pool of many blocks has about 128, each no larger
+ * than the block that it was made for. Under a cap pieces are small, since idle memory that cannot
+ * be remapped then makes requests fail. The fractions were tuned on the traces in tests/traces.
  */
 size_t supply_piece(const struct supply *supply, size_t block)
 {
@@ -144,7 +145,10 @@ int supply_grow(struct supply *supply, struct demand demand, struct heap_range *
 	return 0;
 }
 
-/* The range leaves the heap first, since its addresses may come back through another growth. */
+/*
+ * The range leaves the heap first. Once it is released, another thread's growth may get the same
+ * addresses before we have the lock again.
+ */
 int supply_release(struct supply *supply, struct heap_range **range)
 {
 	struct extent extent = { (*range)->span, (*range)->addr, (*range)->size };

@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: MIT */
-/* All the memory that a pool holds: getting it within the cap, and giving it back. */
+/*
+ * The supply is all the memory that a pool holds. It gets memory from the source, within the cap
+ * (host_max or device_max), and gives it back.
+ */
 #ifndef PINNED_SUPPLY_SUPPLY_H
 #define PINNED_SUPPLY_SUPPLY_H
 
@@ -7,7 +10,7 @@
 #include "base/monitor.h"
 #include "supply/source.h"
 
-/* Who is told when addresses come and go. */
+/* The user's callback for addresses that are mapped or unmapped. */
 struct map_hook {
 	pinned_map_fn fn;
 	struct pinned_pool *pool;
@@ -20,15 +23,15 @@ struct supply {
 	struct source *source;
 	struct config config;
 	struct increments increments;
-	struct obtained obtained; /* by the latest growth */
+	struct obtained obtained; /* what the latest growth got */
 	struct map_hook hook;
 
 	struct heap heap;
 	size_t reserved, peak_reserved;
 	size_t outside; /* shared regions, and memory on its way back to the source */
-	size_t growing; /* not yet reserved, but counts against the cap */
+	size_t growing; /* being obtained: not in @reserved yet, but counted against the cap */
 	unsigned int operations; /* calls of the source in flight */
-	bool exclusive; /* no further operation may begin */
+	bool exclusive; /* pool_grant() is running, so no other operation may begin */
 };
 
 static inline size_t supply_cap(const struct supply *supply)
@@ -61,10 +64,13 @@ size_t supply_piece(const struct supply *supply, size_t block);
 /* Adds memory to the heap, as a taken range. Unlocks. */
 int supply_grow(struct supply *supply, struct demand demand, struct heap_range **range);
 
-/* Gives a taken range back. *@range is then NULL, or after a failure still taken. Unlocks. */
+/*
+ * Gives a taken range back to the source, and sets *@range to NULL. After a failure, *@range is
+ * instead a taken range of the same memory, if one could be allocated. Unlocks.
+ */
 int supply_release(struct supply *supply, struct heap_range **range);
 
-/* Gives back the whole heap, which is then fit only to be destroyed. Unlocks. */
+/* Gives all the heap's memory back. After this, the heap may only be destroyed. Unlocks. */
 int supply_release_all(struct supply *supply);
 
 /* As in struct source_ops. Both unlock. */
@@ -75,7 +81,7 @@ int supply_unmap(struct supply *supply, const struct remapping *remapping);
 int supply_add_outside(struct supply *supply, size_t size);
 void supply_remove_outside(struct supply *supply, size_t size);
 
-/* Notes that more memory is in place. @obtained may be NULL. */
+/* Updates the peak, and what the latest growth got, once memory is added. @obtained may be NULL. */
 void supply_note(struct supply *supply, const struct obtained *obtained);
 
 #endif
