@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* Choosing where a region's pages come from, and judging what was obtained. */
+/* Chooses the backend that a region's pages come from, and checks them against the settings. */
 #include <stdio.h>
 #include <unistd.h>
 
@@ -11,7 +11,7 @@
 #define RESERVE_STEP (128 * MIB)
 #define RESERVE_THREADS 3
 
-/* One growth's way through the backends. */
+/* The state of one growth while it tries the backends in turn. */
 struct attempt {
 	struct host *host;
 	const struct settings *settings;
@@ -66,7 +66,7 @@ void backend_increments(struct host *host, const struct settings *settings,
 		increments->reserve_step = GIB;
 }
 
-/* Pages that were set aside in the module or for hugetlb. */
+/* The bytes that are free in the module's reserve and in hugetlb pages. */
 static uint64_t set_aside(struct host *host, const struct settings *settings, int node)
 {
 	uint64_t bytes = 0;
@@ -190,7 +190,10 @@ int backend_judge(struct host *host, const struct settings *settings,
 	return err ?: node_judge(host, settings, placement, &region->span, obtained);
 }
 
-/* The module follows no memory policy, so it is asked for one page from each node in turn. */
+/*
+ * Claims space in the region's own store, without faulting it. The module ignores memory policies,
+ * so to interleave, it is asked for one page from each node in turn.
+ */
 static int attempt_claim(struct attempt *attempt, enum store_kind kind, int node)
 {
 	const struct placement *placement = &attempt->placement;
@@ -217,7 +220,7 @@ static int attempt_fill(struct attempt *attempt, enum store_kind kind, int node)
 	struct region *region = attempt->region;
 	int err = 0;
 
-	/* Faulting makes its own check of ordinary memory. */
+	/* The module checks its own reserve, and faulting checks the limits on ordinary memory. */
 	if (kind != STORE_KMOD && (kind != STORE_SHMEM || !region))
 		err = backend_room(attempt->host, placement, kind, node, growth->size);
 	if (err)
@@ -253,12 +256,12 @@ static bool kind_is_worth_trying(const struct attempt *attempt, enum store_kind 
 	giants = attempt->growth->size % GIB == 0 && limits_hugetlb_total(GIB);
 	if (kind == STORE_GIANT)
 		return giants;
-	/* A forced backend must fail with a reason, if the larger pages have not given one. */
+	/* With backend:hugetlb, try at least one page size, so that a failure has a reason. */
 	return limits_hugetlb_total(2 * MIB) ||
 	       (attempt->settings->backend == PINNED_BACKEND_HUGETLB && !giants);
 }
 
-/* Most hosts have no module, which is no reason to warn them. */
+/* Reports that a backend was passed over. Most hosts have no module, so that is no warning. */
 static void attempt_report(const struct attempt *attempt, enum store_kind kind, int err)
 {
 	if (kind == STORE_SHMEM || attempt->fatal ||
@@ -270,7 +273,7 @@ static void attempt_report(const struct attempt *attempt, enum store_kind kind, 
 		      "using the next backend");
 }
 
-/* Any backend on the wanted node goes before pages that were set aside on another. */
+/* Tries every backend on the wanted node, and only then module and hugetlb pages on any node. */
 static int attempt_run(struct attempt *attempt)
 {
 	const struct placement *placement = &attempt->placement;

@@ -12,7 +12,10 @@
 
 #define RESERVATION (256 * GIB)
 
-/* Either the memory of one generation of settings, or one lone block. */
+/*
+ * An address reservation. It holds either all the memory of one generation of settings, or one lone
+ * block (see driver_grow() in host.h).
+ */
 struct driver_memory {
 	struct list link;
 	struct vmm *vmm;
@@ -26,7 +29,7 @@ static void memory_destroy(struct driver_memory *memory)
 	free(memory);
 }
 
-/* Unlike a registration, this memory is open only to the devices that are named. */
+/* Unlike registered memory, this can be used only by the devices that are granted access. */
 static int memory_grant(struct host *host, struct vmm *vmm)
 {
 	int err = 0;

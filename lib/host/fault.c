@@ -34,7 +34,10 @@ static int range_populate(const struct fault *fault, size_t at, size_t size)
 	if (errno != EINVAL && errno != EPERM && errno != ENOSYS)
 		return errno;
 
-	/* Before Linux 5.14. Once the file has the pages, touching them cannot raise SIGBUS. */
+	/*
+	 * Before Linux 5.14 there is no such advice. Give the file its pages first, so that
+	 * touching them cannot raise SIGBUS.
+	 */
 	err = allocates ? file_allocate(fault, at, size) : 0;
 	for (size_t i = 0; !err && i < size; i += SMALL_PAGE)
 		(void)*(volatile const char *)(fault->addr + at + i);
@@ -42,8 +45,9 @@ static int range_populate(const struct fault *fault, size_t at, size_t size)
 }
 
 /*
- * A collapse puts the huge page on the node of the small one that it starts from.
- * Interleaving goes by the small page's index, so that is chosen to give each node its turn.
+ * Picks the seed for the huge page at @at: the small page that is faulted before a collapse. The
+ * huge page ends up on the seed's node. Interleaving assigns nodes by the small page's index in the
+ * file, so the index is chosen to give each node a huge page in turn.
  */
 static size_t seed_offset(const struct fault *fault, size_t at)
 {
@@ -54,13 +58,13 @@ static size_t seed_offset(const struct fault *fault, size_t at)
 }
 
 /*
- * Shared memory gets huge pages by default only through MADV_COLLAPSE, which
- * needs one small page in each to start from. Where the pages are new, writing
- * that to the file spares the kernel a page table to take down again.
+ * By default, shared memory gets huge pages only through MADV_COLLAPSE, which needs one small page
+ * to exist in each. If the range holds no data yet, that page is made by writing to the file.
+ * Unlike a fault, this creates no page table that the collapse would have to remove.
  *
- * fallocate() must not be used instead. Where shmem_enabled gives it a huge page,
- * that page is not marked as filled, and some kernels map it all the same and then
- * zero it when a second mapping first reads it.
+ * fallocate() must not be used instead. Where shmem_enabled gives it a huge page, that page is not
+ * marked as filled. Some kernels map it all the same, and then zero it when a second mapping first
+ * reads it.
  */
 static bool range_collapse(const struct fault *fault, size_t at, size_t size)
 {
@@ -81,7 +85,10 @@ static bool page_end_is_resident(const struct fault *fault, size_t at)
 	       (resident & 1);
 }
 
-/* Where shmem_enabled allows huge pages, the first fault brings the last small page too. */
+/*
+ * Faults one small page, and returns whether that brought in a whole huge page, as it does where
+ * shmem_enabled allows. The sign is that the last small page is then resident too.
+ */
 static bool page_faults_huge(const struct fault *fault, size_t at)
 {
 	return !fault->residence_unknown &&
@@ -146,17 +153,20 @@ int fault_begin(struct fault *fault)
 	if (err)
 		return err;
 
-	/* Elsewhere, huge pages are not 2 MiB. */
+	/* With any other base page size, huge pages are not 2 MiB. */
 	fault->want_huge &= (size_t)getpagesize() == SMALL_PAGE;
-	/* With a length of 0, only the advice itself is checked. */
+	/* A length of 0 only asks whether the kernel knows this advice. */
 	fault->can_collapse = fault->want_huge && !madvise(fault->addr, 0, MADV_COLLAPSE);
 	if (!fault->can_collapse)
 		madvise(fault->addr, fault->size,
 			fault->want_huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
-	/* Some sandboxes call every page resident. */
+	/* In some sandboxes, mincore() reports every page as resident, even one never touched. */
 	fault->residence_unknown =
 		fault->want_huge && !fault->in_use && page_end_is_resident(fault, 0);
-	/* A write that gets a huge page zeroes it under the file's lock, one thread at a time. */
+	/*
+	 * If a plain fault gives huge pages, use that. The write that seeds a collapse would get a
+	 * huge page too, but zero it under the file's lock, one thread at a time.
+	 */
 	fault->collapse_first = fault->can_collapse && !page_faults_huge(fault, 0);
 	return 0;
 }

@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: MIT */
-/* Making a mapping resident, in parallel, in huge pages where it can be, and never by SIGBUS. */
+/*
+ * Faults in a mapping's pages on several threads, as huge pages where possible. A shortage of
+ * memory gives an error, never SIGBUS.
+ */
 #ifndef PINNED_HOST_FAULT_H
 #define PINNED_HOST_FAULT_H
 
@@ -16,7 +19,7 @@ struct fault {
 	uint64_t offset;
 	bool want_huge;
 	bool in_use; /* the range may hold data, and others may be writing to it */
-	bool urgent; /* as is any fault that cannot be cancelled */
+	bool urgent; /* goes before other jobs; so does any fault that has no @cancel */
 	unsigned int interleave; /* over how many nodes the range is spread, or 0 */
 	const struct budget *budget;
 	const atomic_bool *cancel;
@@ -29,7 +32,7 @@ struct fault {
 	atomic_int failure;
 };
 
-/* Gets a permit and sets up @fault->job, which the caller has run and then ends. */
+/* Gets a permit and sets up @fault->job. The caller runs the job, then calls fault_end(). */
 int fault_begin(struct fault *fault);
 int fault_end(struct fault *fault);
 

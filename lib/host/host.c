@@ -61,7 +61,10 @@ static int host_configure(struct source *source, const struct settings *settings
 					      cuda_settings_apply(host, settings);
 }
 
-/* A reserve asks this on its caller's thread, the only one that knows which GPU is meant. */
+/*
+ * A reserve calls this on the user's thread before it starts its own. Only the user's thread knows
+ * which GPU is current, so note that here.
+ */
 static int host_available(struct source *source, const struct config *config,
 			  struct availability *memory)
 {
@@ -83,7 +86,10 @@ static uintptr_t host_next_address(struct source *source, unsigned int generatio
 	return driver_next_address(host_of(source), generation);
 }
 
-/* The other stores' pages are neither in RSS nor, by default, in core dumps. */
+/*
+ * Starts to track where a region's pages are resident, and which of them core dumps include. Only
+ * shmem needs that: module and hugetlb pages are neither in RSS nor, by default, in core dumps.
+ */
 static void region_track(struct region *region)
 {
 	size_t grains = region->span.size / SOURCE_GRAIN;
@@ -152,7 +158,10 @@ static int host_release(struct source *source, const struct extent *extent)
 	return 0;
 }
 
-/* A change of backend retires the cache, so one view never mixes regions and driver memory. */
+/*
+ * The first extent tells which kind all are. A change of backend retires the idle memory, so a view
+ * never mixes regions with the driver's memory.
+ */
 static int host_map(struct source *source, struct remapping *remapping)
 {
 	const struct span *span = remapping->extents->span;

@@ -18,11 +18,12 @@ struct host {
 
 	pthread_mutex_t lock; /* for what follows */
 	int cuda_mode, device_setting;
-	int device_hint; /* of a caller whose reserve will start CUDA on another thread */
+	int device_hint; /* the current GPU of the thread that began a reserve, or -1 */
 	int device; /* -1 until chosen */
 	int auto_node; /* -1 until chosen */
-	CUcontext ctx; /* set once, before decided */
-	atomic_bool decided; /* whether to use CUDA */
+	CUcontext ctx; /* set once, before @decided */
+	atomic_bool decided; /* it is settled whether the pool uses CUDA */
+	/* The driver backend's address reservations. */
 	struct list drivers;
 };
 
@@ -41,7 +42,8 @@ struct region {
 	struct heap_range *claim;
 	size_t huge_bytes;
 	bool registered;
-	_Atomic uintptr_t *resident_at; /* by grain: see resident.c. May be NULL. */
+	/* For each grain, the address that maps it now: see resident.c. May be NULL. */
+	_Atomic uintptr_t *resident_at;
 };
 
 static inline struct host *host_of(struct source *source)
@@ -55,7 +57,7 @@ int host_create(struct source **source);
 
 /* placement.c */
 
-/* Starts CUDA if that has not been tried. *@ctx is NULL if the pool does without. */
+/* Starts CUDA if that has not been tried. *@ctx is NULL if the pool does not use CUDA. */
 int host_context(struct host *host, CUcontext *ctx);
 
 int host_placement(struct host *host, const struct settings *settings, struct placement *placement);
@@ -63,8 +65,8 @@ int host_placement(struct host *host, const struct settings *settings, struct pl
 /* backend.c */
 
 /*
- * Makes a region from the best backend that can serve. With @own, that is set up
- * as a store for this region alone. *@refused tells of a failed registration.
+ * Makes a region from the best backend that can serve. If @own is not NULL, it is set up as a store
+ * for this region alone. *@refused is set if the driver refused to register the memory.
  */
 int backend_grow(struct host *host, struct growth *growth, struct store *own, struct region *region,
 		 bool *refused);
@@ -73,11 +75,17 @@ int backend_grow(struct host *host, struct growth *growth, struct store *own, st
 int backend_claim(struct host *host, const struct settings *settings,
 		  const struct placement *placement, size_t size, struct store *own);
 
-/* Whether @size more bytes of this kind can be faulted on @node, or any. Not for the module. */
+/*
+ * Returns 0 if @size more bytes of this kind can be faulted on @node, or on any node if that is -1.
+ * Otherwise returns -ENOMEM. Not for STORE_KMOD.
+ */
 int backend_room(struct host *host, const struct placement *placement, enum store_kind kind,
 		 int node, size_t size);
 
-/* Says what a faulted region got. Falling short of the settings is a fallback or an error. */
+/*
+ * Fills in @obtained for a faulted region. If it got smaller pages or another node than the
+ * settings ask for, that is reported as a fallback, or is an error if they require it.
+ */
 int backend_judge(struct host *host, const struct settings *settings,
 		  const struct placement *placement, const struct region *region,
 		  struct obtained *obtained);
@@ -90,18 +98,18 @@ void backend_increments(struct host *host, const struct settings *settings,
 
 /* region.c */
 
-/* Maps and faults @region->store's pages on @node, or any. It starts CUDA meanwhile. */
+/* Maps and faults pages of @region->store on @node (-1 for any), and starts CUDA meanwhile. */
 int region_fill(struct host *host, const struct placement *placement, int node, bool want_huge,
 		struct growth *growth, struct region *region);
 
-/* Steers the pages that the region's mapping is yet to get. */
+/* Sets the NUMA policy for the pages that the region's mapping has yet to fault. */
 void region_bind(struct host *host, const struct placement *placement, const struct region *region);
 
 /* Has the workers fault a mapped range. It starts CUDA meanwhile. */
 int region_fault(struct host *host, const struct settings *settings,
 		 const struct placement *placement, struct fault *fault);
 
-/* Registers the region, or else tries to lock it. */
+/* Registers the region with CUDA. If the pool does not use CUDA, tries mlock() instead. */
 int region_pin(struct host *host, struct region *region, bool urgent, struct obtained *obtained);
 int region_unpin(struct host *host, struct region *region);
 
@@ -113,10 +121,13 @@ int regions_unmap(struct host *host, const struct remapping *remapping);
 
 /* resident.c */
 
-/* The whole grains of @extent are going to be used at @to. False if they were already. */
+/*
+ * Notes that @extent, which is whole grains, will now be used at @to, and drops its pages from the
+ * mapping that had them. Returns false if nothing had to change.
+ */
 bool resident_move(struct host *host, const struct extent *extent, uintptr_t to);
 
-/* Call before a view is unmapped: its addresses may then become anything. */
+/* Call this before unmapping a view, so that its addresses are never touched once reused. */
 void resident_forget(struct host *host, const struct remapping *remapping);
 
 /* The source's use() operation. */
@@ -124,7 +135,10 @@ void resident_use(struct source *source, const struct remapping *mapping, size_t
 
 /* driver.c: the backend whose memory the driver makes */
 
-/* A @lone block has addresses of its own, and is never remapped next to regions. */
+/*
+ * A @lone block stands in for a region that the driver refused to register. It gets an address
+ * reservation of its own, and never shares a view with regions.
+ */
 int driver_grow(struct host *host, struct growth *growth, bool lone);
 int driver_release(struct host *host, const struct extent *extent);
 uintptr_t driver_next_address(struct host *host, unsigned int generation);

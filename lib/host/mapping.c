@@ -41,10 +41,16 @@ int mapping_reserve(size_t size, size_t align, char **addr)
 	return 0;
 }
 
-/* A hugetlb reservation would outlast a failed growth. Faulting reports a shortage anyway. */
+/*
+ * MAP_NORESERVE, because a hugetlb reservation would stay with the file after a failed growth.
+ * Faulting reports a shortage anyway.
+ */
 int mapping_place(char *addr, size_t size, const struct store *store, uint64_t offset)
 {
-	/* After mlockall(MCL_FUTURE), mmap() would fault all that is accessible, past any limit. */
+	/*
+	 * Map shmem as inaccessible at first. After mlockall(MCL_FUTURE), mmap() would otherwise
+	 * fault all of it at once, with no check of the limits.
+	 */
 	int access = PROT_READ | PROT_WRITE,
 	    first = store->kind == STORE_SHMEM ? PROT_NONE : access;
 
@@ -54,7 +60,10 @@ int mapping_place(char *addr, size_t size, const struct store *store, uint64_t o
 	return first != access && mprotect(addr, size, access) ? error_errno("mprotect") : 0;
 }
 
-/* A child forked meanwhile never gets here, since it cannot use CUDA. */
+/*
+ * Waits for this thread's turn to register. A child forked during someone's turn would wait for
+ * ever, but it cannot use CUDA and so never gets here.
+ */
 static void turn_take(bool urgent)
 {
 	uint64_t gap;

@@ -7,7 +7,7 @@
 #include "gpu/driver.h"
 #include "gpu/meter.h"
 
-/* Inaccessible addresses, aligned to @align. Give them back with munmap(). */
+/* Reserves inaccessible addresses, aligned to @align. Give them back with munmap(). */
 int mapping_reserve(size_t size, size_t align, char **addr);
 
 /* Maps part of a store over reserved addresses. */

@@ -12,7 +12,7 @@ static int device_choose(const struct host *host)
 	return cuda_likely_device();
 }
 
-/* Loads the driver, but creates no context. *@device is -1 if the pool does without CUDA. */
+/* Picks the pool's GPU. Loads the driver, but creates no context. *@device is -1 without CUDA. */
 static int host_device(struct host *host, int *device)
 {
 	int mode, err;
@@ -75,7 +75,10 @@ int host_context(struct host *host, CUcontext *ctx)
 	return err;
 }
 
-/* The GPU's node, or the nearest that has memory. Without either, where the first caller runs. */
+/*
+ * Picks the GPU's node, or the nearest one that has memory. If there is no GPU or its node is
+ * unknown, picks the node that the pool's first caller ran on.
+ */
 static int host_auto_node(struct host *host, const struct topology *topology, int *node)
 {
 	struct topology machine = *topology;

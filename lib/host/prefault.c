@@ -103,7 +103,10 @@ static void collapse_absent(const struct sweep *sweep, uintptr_t start, uintptr_
 	}
 }
 
-/* The caller takes steps when there are no workers, and its policy is not ours to set. */
+/*
+ * Makes a worker prefer the sweep's node. When there are no workers the calling thread runs the
+ * steps, and its memory policy must not be changed.
+ */
 static void worker_steer(const struct sweep *sweep)
 {
 	if (sweep->node >= 0 && !pthread_equal(pthread_self(), sweep->caller))
@@ -132,9 +135,9 @@ static void sweep_step(struct job *job, size_t step)
 }
 
 /*
- * Private memory is collapsed under a lock of the whole process, so it is made
- * huge by advice instead. That advice would undo the program's MADV_NOHUGEPAGE,
- * which a trial collapse of one absent piece finds out about, as it obeys it.
+ * Collapsing private memory takes a lock of the whole process, so MADV_HUGEPAGE is used instead.
+ * But that would undo any MADV_NOHUGEPAGE that the program has set. A collapse obeys that flag, so
+ * one absent huge page is collapsed first as a test.
  */
 static void anonymous_make_huge(struct job *job, size_t step)
 {
@@ -149,7 +152,10 @@ static void anonymous_make_huge(struct job *job, size_t step)
 		advise(mapping->start, mapping->end - mapping->start, MADV_HUGEPAGE);
 }
 
-/* Maps shared pages a second time, within the reservation that it returns. NULL on failure. */
+/*
+ * Maps the shared pages a second time, at an address that is aligned like their file offset, so
+ * that they can be collapsed. Returns the reservation that holds the copy, or NULL.
+ */
 static void *aligned_copy_map(struct sweep *sweep, size_t size)
 {
 	const struct memory_mapping *mapping = &sweep->mapping;
@@ -170,7 +176,7 @@ static void *aligned_copy_map(struct sweep *sweep, size_t size)
 	return NULL;
 }
 
-/* With too few threads the job is merely slower, and the caller ends it if there are none. */
+/* If threads cannot be started the job is merely slower. With none, the caller runs it all. */
 static void sweep_run(struct prefault *prefault, struct sweep *sweep,
 		      void (*run)(struct job *job, size_t step), size_t steps)
 {
@@ -287,7 +293,7 @@ static int mappings_fault(const struct memory_mapping *mappings, size_t count, s
 				    MIN(prefault->cpu_quota, AUTO_THREADS_MAX) :
 				    (unsigned int)settings->threads;
 	prefault->threads = MIN(prefault->threads, howmany(absent, BYTES_PER_THREAD));
-	/* With a length of 0, only the advice itself is checked. */
+	/* A length of 0 only asks whether the kernel knows this advice. */
 	prefault->want_huge = settings_want_huge(settings) && (size_t)getpagesize() == SMALL_PAGE &&
 			      !advise(0, 0, MADV_COLLAPSE);
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* Regions: from a range of a store to registered memory, and second mappings of them. */
+/* Turns a range of a store into a registered region, and maps views of regions. */
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -15,7 +15,7 @@ static void fault_submit(struct host *host, struct fault *fault)
 			      "faulting with fewer threads; raise `ulimit -u` or pids.max");
 }
 
-/* Returns the error of starting CUDA, which overlaps the faulting, or else of the faulting. */
+/* Runs the fault, and starts CUDA meanwhile. If both fail, returns the error from CUDA. */
 static int fault_run(struct host *host, struct fault *fault)
 {
 	uint64_t start = clock_ns(), starting;
@@ -38,7 +38,7 @@ static int fault_run(struct host *host, struct fault *fault)
 	return fault_end(fault) ?: err;
 }
 
-/* Without a binding, the workers' own node still gets the pages that they touch first. */
+/* If this fails, pages still go to the node of the worker that first touches them. */
 void region_bind(struct host *host, const struct placement *placement, const struct region *region)
 {
 	void *addr = (void *)region->span.addr;
@@ -125,7 +125,10 @@ static bool region_lock(struct host *host, const struct region *region)
 	/* Only ordinary pages can be swapped out. */
 	if (region->store->kind != STORE_SHMEM)
 		return true;
-	/* Registering locks them, unless the GPU can follow them wherever the kernel puts them. */
+	/*
+	 * Registering locks them, unless the GPU uses the host's page tables. Such a GPU follows
+	 * the pages wherever the kernel moves them, so the driver leaves them unlocked.
+	 */
 	if (region->registered)
 		return !cuda_device_has(
 			host->device,

@@ -8,7 +8,7 @@
 #include "host/host.h"
 #include "sys/advice.h"
 
-/* Where the first grain of @extent is resident, followed by the others. NULL if not tracked. */
+/* Returns the entries of resident_at for @extent's grains, or NULL if its region has none. */
 static _Atomic uintptr_t *extent_places(const struct extent *extent)
 {
 	const struct region *region = container_of(extent->span, struct region, span);

@@ -110,7 +110,7 @@ static int memfd_open(enum store_kind kind)
 
 	if (kind != STORE_SHMEM)
 		flags |= MFD_HUGETLB | (kind == STORE_GIANT ? MFD_HUGE_1GB : MFD_HUGE_2MB);
-	/* Hardened kernels insist on the flag, and those before 6.3 do not know it. */
+	/* Hardened kernels insist on MFD_NOEXEC_SEAL, and those before 6.3 do not know it. */
 	fd = memfd_create("pinned", flags | MFD_NOEXEC_SEAL);
 	if (fd < 0 && errno == EINVAL)
 		fd = memfd_create("pinned", flags);
@@ -152,7 +152,7 @@ int store_extend(struct store *store, uint64_t size)
 	return 0;
 }
 
-/* The kernel keeps a shared mapping's reservation with the file. */
+/* Mapping the file reserves its pages. The reservation stays with the file after munmap(). */
 int store_promise(const struct store *store)
 {
 	void *addr;
@@ -236,7 +236,10 @@ int store_seal(struct store *store)
 	return failed ? error_errno("sealing the region") : 0;
 }
 
-/* A file that could shrink would turn our accesses into SIGBUS. */
+/*
+ * Finds a file's kind and size. Returns false unless its size is sealed, since a file that shrank
+ * would turn our accesses into SIGBUS.
+ */
 static bool file_inspect(int fd, enum store_kind *kind, uint64_t *size)
 {
 	struct pinned_info_args info = { 0 };

@@ -32,7 +32,10 @@ static inline size_t store_grain(enum store_kind kind)
 void store_init(struct store *store, enum store_kind kind);
 void store_destroy(struct store *store);
 
-/* Finds @size bytes of the file. Only the module fills them at once, from @node (or any if -1). */
+/*
+ * Claims an unused range of @size bytes in the file. The module gives it pages at once, from @node
+ * (or any if -1). Other stores get their pages when the range is faulted.
+ */
 int store_claim(struct store *store, size_t size, int node, struct heap_range **claim);
 
 /* Makes the file at least @size bytes long, with no pages yet. */
@@ -41,7 +44,7 @@ int store_extend(struct store *store, uint64_t size);
 /* Reserves hugetlb pages for the whole file, so that they are there when it is faulted. */
 int store_promise(const struct store *store);
 
-/* Punches the pages out, since forked children may still map them. */
+/* Frees a claim. Its pages are punched out of the file, as forked children may still map them. */
 void store_release(struct store *store, struct heap_range *claim);
 
 size_t store_stuck(struct store *store);
@@ -49,7 +52,7 @@ size_t store_stuck(struct store *store);
 /* Fixes the file's size for good. */
 int store_seal(struct store *store);
 
-/* Takes on a duplicate of a sealed file from elsewhere, and learns its kind and size. */
+/* Makes a store from a duplicate of @fd, a sealed file from elsewhere. Sets its kind and size. */
 int store_import(struct store *store, int fd);
 
 /* Returns a descriptor of the module's device. -ENOENT if it is not loaded. */
