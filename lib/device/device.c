@@ -9,9 +9,12 @@
 #include "gpu/vmm.h"
 
 #define RESERVE_STEP (256 * MIB)
-/* Spare addresses let the pool keep growing in one piece after trims have left holes. */
+/*
+ * Reserve this many times the device's memory in addresses, so that the pool can keep growing
+ * contiguously after trims have left holes.
+ */
 #define ADDRESSES_PER_BYTE 4
-/* Asking how much is free costs less than creating this much only to give it back. */
+/* From this size, check free memory first. That costs less than a growth that fails midway. */
 #define CHECK_FROM (64 * MIB)
 #define CUDA_PEER_ALREADY_ENABLED 704
 
@@ -166,7 +169,7 @@ static int device_unmap(struct source *source, const struct remapping *remapping
 	return vmm_unmap(device_of(source)->vmm, remapping);
 }
 
-/* Without virtual memory, access is between contexts, so the peer's must be kept alive. */
+/* Memory from cuMemAlloc is shared between contexts, so the peer's context must be kept alive. */
 static int malloc_grant(struct device *device, int peer)
 {
 	struct cuda_scope scope;
