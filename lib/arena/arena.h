@@ -1,7 +1,10 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * An arena owns idle memory. A pool has a general one, and one for each private
- * pool. A route sends a stream's allocations to a private one.
+ * An arena owns idle memory. A pool has one general arena, and one more for each private pool. A
+ * route sends a stream's allocations to a private arena.
+ *
+ * Idle memory is "clean" once no queued work can be using it. Until then, device memory waits in
+ * one of the arena's lanes (see lane.h).
  */
 #ifndef PINNED_ARENA_ARENA_H
 #define PINNED_ARENA_ARENA_H
@@ -13,11 +16,12 @@ struct arena {
 	struct arenas *set;
 	struct list link;
 	uint64_t id; /* 0 for the general arena */
-	unsigned int refs; /* the user's; at 0, all that it gets goes to the general arena */
-	size_t users; /* blocks and lanes */
+	unsigned int refs; /* the user's references. At 0, freed memory goes to the general arena */
+	size_t users; /* blocks and lanes that point to it */
+	/* Whether it has PINNED_LEND, and whether a graph capture has used it. */
 	bool lends, captured;
 	struct heap_bin clean; /* idle, with no work outstanding */
-	size_t allocated; /* in live blocks, for a private arena */
+	size_t allocated; /* bytes in live blocks; counted only for a private arena */
 };
 
 /* Invariant: every free range of the heap is in @retired, an arena's clean bin or a lane's. */
@@ -55,19 +59,25 @@ static inline bool arena_is_private(const struct arena *arena)
 	return arena->id && arena->refs;
 }
 
-/* Who gets what is freed in @arena. */
+/* The arena that gets memory freed in @arena: itself, or the general one once it is released. */
 static inline struct arena *arena_or_general(struct arena *arena)
 {
 	return arena->refs ? arena : &arena->set->general;
 }
 
-/* Frees a taken range that has no work outstanding. */
+/*
+ * Puts a taken range, which no work uses any more, in the arena's clean bin. If it was obtained
+ * under earlier settings, it goes to the retired bin instead.
+ */
 void arena_keep(struct arena *arena, struct heap_range *range);
 
-/* Hands private arenas' clean memory, but not captures', to the general one. True if any. */
+/*
+ * Moves the private arenas' clean memory to the general arena, except from those that a capture has
+ * used. Returns true if it moved any.
+ */
 bool arenas_take_back(struct arenas *set);
 
-/* Sets all clean memory aside, as the settings that it was obtained under have changed. */
+/* Moves all clean memory to the retired bin, as the settings that it was obtained under changed. */
 void arenas_retire(struct arenas *set);
 
 /* route.c */

@@ -10,7 +10,10 @@ static struct heap *lane_heap(const struct lane *lane)
 	return &lane->arena->set->supply->heap;
 }
 
-/* Captures into one private arena share a timeline per stream, and so their memory. */
+/*
+ * Captures that use the same private arena share a timeline for each stream. So they also share a
+ * lane, and can reuse each other's memory.
+ */
 int lane_get(struct arena *arena, const struct stream *stream, struct lane **held)
 {
 	struct arenas *set = arena->set;
@@ -44,7 +47,10 @@ static void lane_destroy(struct lane *lane)
 	free(lane);
 }
 
-/* A clean sliver would keep the piece that it shares with the lane from ever being remapped. */
+/*
+ * Moves a clean neighbour that is smaller than a grain into the lane. Otherwise their piece would
+ * stay split between two bins, and could never be remapped.
+ */
 static void lane_absorb(struct lane *lane, struct heap_range *range, uint64_t point)
 {
 	if (range && range->size < SOURCE_GRAIN &&
@@ -52,6 +58,7 @@ static void lane_absorb(struct lane *lane, struct heap_range *range, uint64_t po
 		heap_put(lane_heap(lane), range, &lane->idle, point);
 }
 
+/* Counts @size more bytes as waiting for a fence that has not been recorded yet. */
 static void lane_note_recent(struct lane *lane, size_t size, uint64_t point)
 {
 	const struct heap_range *newest =
@@ -59,7 +66,7 @@ static void lane_note_recent(struct lane *lane, size_t size, uint64_t point)
 
 	if (!timeline_lacks_fence(lane->timeline, point))
 		return;
-	/* The range's neighbours, however long idle, now wait for the same fence. */
+	/* Neighbours that coalesced with the range now wait for the same fence, and count too. */
 	lane->recent_bytes = MAX(lane_unfenced(lane) + size, newest ? newest->size : 0);
 	lane->recent_point = MAX(lane->recent_point, point);
 }

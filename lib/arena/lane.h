@@ -9,7 +9,7 @@
 
 #include "arena/arena.h"
 
-/* Idle memory that a lane may hold with no fence behind it. */
+/* Once a lane has more idle memory than this waiting for a fence, one is recorded. */
 #define LANE_UNFENCED_MAX (32 * MIB)
 
 struct lane {
@@ -19,8 +19,9 @@ struct lane {
 	size_t refs;
 
 	struct heap_bin idle;
-	struct heap_bin frozen; /* kept even from its own stream, as another is waiting for it */
-	size_t recent_bytes; /* freed since the fence before @recent_point */
+	/* Idle memory that even this stream may not reuse, as another request waits for it. */
+	struct heap_bin frozen;
+	size_t recent_bytes; /* bytes freed up to @recent_point that had no fence at the time */
 	uint64_t recent_point;
 };
 
@@ -34,7 +35,7 @@ static inline struct lane *lane_hold(struct lane *lane)
 	return lane;
 }
 
-/* A lane that nothing needs goes at the next lanes_collect(). */
+/* Drops a reference. The next lanes_collect() destroys a lane that has none and is empty. */
 static inline void lane_put(struct lane *lane)
 {
 	if (lane)
@@ -46,13 +47,13 @@ static inline size_t lane_unfenced(const struct lane *lane)
 	return timeline_lacks_fence(lane->timeline, lane->recent_point) ? lane->recent_bytes : 0;
 }
 
-/* Whether a fence on the lane's stream would free enough for other streams to be worth it. */
+/* Whether so much of the lane's memory lacks a fence that it is worth recording one. */
 static inline bool lane_hoards(const struct lane *lane)
 {
 	return !lane->timeline->set->strict && lane_unfenced(lane) > LANE_UNFENCED_MAX;
 }
 
-/* Its bytes that a request which draws on @own (or NULL) cannot have yet. */
+/* The lane's bytes that a request cannot have yet. @own is the bins that it may use, or NULL. */
 static inline size_t lane_withheld(const struct lane *lane, const struct heap_bins *own)
 {
 	return lane->frozen.bytes +
@@ -65,21 +66,24 @@ static inline struct lane *lane_find(const struct arena *arena, const struct tim
 			 by_key);
 }
 
-/* Finds or makes the lane, and holds it. */
+/* Finds or creates the arena's lane for @stream, and takes a reference to it. */
 int lane_get(struct arena *arena, const struct stream *stream, struct lane **lane);
 
-/* Frees a taken range for the lane's stream now, and for others once @point has passed. */
+/* Puts a taken range in the lane. Its stream may reuse it now, and others once @point passes. */
 void lane_keep(struct lane *lane, struct heap_range *range, uint64_t point);
 
-/* Moves all of @bin, which the lane's stream may use already, into the lane. */
+/* Moves all of @bin into the lane. The memory must already be safe for the lane's stream to use. */
 void lane_take_over(struct lane *lane, struct heap_bin *bin);
 
-/* Makes clean what has passed on @timeline, except in the bins @own (or NULL). */
+/*
+ * Moves ranges whose points have passed from @timeline's lanes to their arenas' clean bins. The
+ * bins in @own, which may be NULL, are left as they are.
+ */
 void lanes_collect(struct arenas *set, struct timeline *timeline, const struct heap_bins *own);
 
 size_t lanes_withheld(struct arenas *set, struct timeline *timeline, const struct heap_bins *own);
 
-/* What the lanes of one arena hold. */
+/* The idle bytes in all of an arena's lanes. */
 size_t lanes_bytes(struct arena *arena);
 
 void lanes_destroy(struct arenas *set);

@@ -14,7 +14,7 @@ struct route {
 	bool has_capture;
 };
 
-/* The id tells a routed stream from a later one that got the same handle. */
+/* Matches the stream's id too where it is known, as a new stream may reuse an old handle. */
 static struct route *route_find(struct arenas *set, const struct stream *stream)
 {
 	struct route *route;
