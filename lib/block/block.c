@@ -5,14 +5,14 @@
 
 #include "base/error.h"
 
-/* Whether @addr is the pool's. *@block is then the one that holds it, if any. */
+/* Returns whether @addr is in the pool. If so, *@block is the block that contains it, or NULL. */
 static bool block_search(struct blocks *set, uintptr_t addr, struct block **block)
 {
 	const struct heap_range *range = heap_find(&set->views->supply->heap, addr);
 	const struct view *view = range ? NULL : view_find(set->views, addr);
 
 	if (range || view) {
-		/* If a view has taken the range, no block starts at it, and this finds none. */
+		/* If the range is part of a view, no block starts there, and this gives NULL. */
 		*block = view ? view->user : block_lookup(set, range->addr, SIZE_MAX);
 		return true;
 	}
@@ -54,7 +54,7 @@ static struct use *use_get(struct block *block, struct timeline *timeline)
 			return &block->uses[i];
 	}
 
-	/* A block that lives long may see many streams come and go. */
+	/* Drop the uses that are over, as a long-lived block may see many streams come and go. */
 	for (unsigned int i = 0; i < block->use_count; i++) {
 		struct use *use = &block->uses[i];
 
@@ -145,7 +145,10 @@ static void block_return(struct blocks *set, struct block *block)
 	block_destroy(set, block);
 }
 
-/* Stream order already puts the lane that gets the block behind its own earlier work. */
+/*
+ * A use is over once its point has passed. A use on the stream whose lane gets the block need not
+ * be waited for, since that stream runs its work in order. That does not hold in a capture.
+ */
 static bool use_is_over(const struct block *block, const struct use *use)
 {
 	return use->point <= use->timeline->passed ||
@@ -153,7 +156,7 @@ static bool use_is_over(const struct block *block, const struct use *use)
 		!timeline_is_captured(use->timeline));
 }
 
-/* The block waits for one use at a time. */
+/* Queues a freed block on its next unfinished use. With none left, returns its memory. */
 static void block_advance(struct blocks *set, struct block *block)
 {
 	while (block->use_count) {
@@ -175,7 +178,10 @@ static void block_advance(struct blocks *set, struct block *block)
 void block_retire(struct blocks *set, struct block *block)
 {
 	block_close_uses(block);
-	/* Every stream should get its fence at its next call, not only the first waited for. */
+	/*
+	 * Mark all the block's streams as awaited now, so that each gets a fence at its next call,
+	 * and not only once the block has finished waiting for the one before.
+	 */
 	for (unsigned int i = 0; i < block->use_count; i++) {
 		struct use *use = &block->uses[i];
 

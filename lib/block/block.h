@@ -1,16 +1,22 @@
 /* SPDX-License-Identifier: MIT */
-/* Blocks, which are what a pool hands out: finding one by address, and its way back when freed. */
+/*
+ * A block is what a pool hands out. This layer finds one by address, and returns its memory once it
+ * has been freed and the streams that used it are done.
+ */
 #ifndef PINNED_BLOCK_BLOCK_H
 #define PINNED_BLOCK_BLOCK_H
 
 #include "block/view.h"
 
-/* Without the lock, a lookup gives up after this many: a chain being changed may have no end. */
+/* A lookup without the lock gives up after this many steps, as a changing hash chain may loop. */
 #define LOOKUP_STEPS 8
 
-/* A block's tag is its address plus one of these. Whoever swaps it to IDLE has freed it. */
+/*
+ * A block's tag is its address, with one of these states in the low bits. The thread that swaps the
+ * state to BLOCK_IDLE is the one that frees the block.
+ */
 enum block_state {
-	BLOCK_IDLE, /* in a thread's cache, pending, or spare */
+	BLOCK_IDLE, /* in a thread's cache, waiting for a stream, or an unused descriptor */
 	BLOCK_SIMPLE, /* live, and may be freed into a thread's cache */
 	BLOCK_TRACKED, /* live, and must be freed under the lock */
 	BLOCK_STATES = 4,
@@ -19,20 +25,21 @@ enum block_state {
 /* Work on one stream that a freed block must wait for. */
 struct use {
 	struct timeline *timeline;
-	uint64_t point; /* of the work noted so far, or 0 */
-	bool open; /* work up to the free counts too */
+	uint64_t point; /* the point of the work recorded so far, or 0 */
+	bool open; /* also wait for all that the stream has queued when the block is freed */
 };
 
 /* Invariant: a block holds @range or the parts of @view, or else stands for a shared region. */
 struct block {
-	/* Descriptors outlive their blocks, so these two may be read at any time. */
+	/* A struct block is freed only with its pool, so these two may be read without the lock. */
 	_Alignas(CACHE_LINE) _Atomic uintptr_t tag;
 	_Atomic(struct block *) chain;
 
 	struct block *next; /* in a thread's cache or among the spares */
 	size_t size, requested;
 	uint64_t stream_id; /* of the stream that it was allocated on, or 0 */
-	CUstream handle; /* only ever compared */
+	CUstream handle; /* that stream's handle, which is never passed to the driver */
+	/* The settings that its memory was obtained under, and its cache_begin_epoch() number. */
 	unsigned int generation, epoch;
 
 	struct arena *arena;
@@ -40,15 +47,17 @@ struct block {
 	struct view *view;
 	/* On a device, the lane that it was allocated on; once freed, the one that gets it. */
 	struct lane *lane;
-	uint64_t point; /* on that lane's timeline */
+	/* Once freed, the point on that lane's timeline that its memory waits for. */
+	uint64_t point;
 	struct use *uses;
 	unsigned int use_count, use_capacity;
-	void *data; /* the user's; only a tracked block has any */
+	void *data; /* from pinned_block_set_data(); NULL unless the block is tracked */
 	struct tree_node node; /* among the waiting blocks, or the shared regions */
 };
 
 struct block_table {
-	struct block_table *outgrown; /* kept, as readers take no lock */
+	/* The previous, smaller table: a lookup without the lock may still be reading it. */
+	struct block_table *outgrown;
 	unsigned int bits;
 	_Atomic(struct block *) chains[];
 };
@@ -95,7 +104,10 @@ static inline bool block_is_region(const struct block *block)
 	return !block->range && !block->view;
 }
 
-/* The block that starts at @addr. Without the lock it may be missed, or be recycled at once. */
+/*
+ * Returns the block that starts at @addr, or NULL. Without the lock, the search may miss the block,
+ * and the descriptor that it returns may be reused at any moment.
+ */
 static inline struct block *block_lookup(struct blocks *set, uintptr_t addr, size_t most_steps)
 {
 	struct block_table *table = atomic_load_explicit(&set->table, memory_order_acquire);
@@ -115,10 +127,10 @@ static inline struct block *block_lookup(struct blocks *set, uintptr_t addr, siz
 int blocks_init(struct blocks *set, struct views *views);
 void blocks_destroy(struct blocks *set);
 
-/* A blank descriptor, or NULL with the error set. */
+/* Returns a descriptor with no memory or address yet, or NULL with the error set. */
 struct block *block_create(struct blocks *set, struct arena *arena);
 void block_insert(struct blocks *set, struct block *block, uintptr_t addr);
-/* Also for one that was never inserted. */
+/* Recycles a descriptor, whether or not block_insert() was called for it. */
 void block_destroy(struct blocks *set, struct block *block);
 
 /* Calls @visit for every block that has an address, whatever its state. */
@@ -126,25 +138,28 @@ void blocks_visit(struct blocks *set, void (*visit)(struct block *block, void *a
 
 /* block.c */
 
-/* The live block that contains @addr. Otherwise -EINVAL, saying what is wrong. */
+/* Finds the live block that contains @addr. Otherwise returns -EINVAL, with the reason set. */
 int block_find(struct blocks *set, uintptr_t addr, struct block **block);
 
-/* The same, and keeps the block from the fast path from now on. */
+/* Like block_find(), and makes the block BLOCK_TRACKED so that its free takes the slow path. */
 int block_find_tracked(struct blocks *set, uintptr_t addr, struct block **block);
 
-/* Notes a use of the block: the timeline's work so far, or if @open its work up to the free. */
+/*
+ * Records that the timeline's stream uses the block. That covers the work queued so far or, if
+ * @open, all the work that is queued before the block is freed.
+ */
 int block_use(struct block *block, struct timeline *timeline, bool open);
 
-/* Marks the point that the open uses, and the block's lane, have now reached. */
+/* For a block that is being given up: marks the points that its open uses and its lane wait for. */
 void block_close_uses(struct block *block);
 
-/* Cuts a live, tracked block down to @size. The heap must have stock for one call. */
+/* Cuts a live, tracked block down to @size. Call heap_stock() for one split first. */
 void block_shorten(struct blocks *set, struct block *block, size_t size);
 
-/* Sends an idle block on its way: to wait for its uses, then back to its arena. */
+/* Returns a freed block's memory to its lane or arena, as soon as all its uses are over. */
 void block_retire(struct blocks *set, struct block *block);
 
-/* Moves on the blocks that waited for points which have passed on @timeline. */
+/* Continues block_retire() for the blocks whose points have now passed on @timeline. */
 void blocks_resume(struct blocks *set, struct timeline *timeline);
 
 #endif

@@ -18,8 +18,9 @@ struct block_slab {
 };
 
 /*
- * Zeroed memory. With many live blocks a free misses the CPU's caches, and huge pages spare
- * it a TLB miss too. Memory that malloc() has used before would keep its small pages.
+ * Allocates zeroed memory, in huge pages if it is large. With many live blocks, a free misses the
+ * CPU's caches, and huge pages spare it a TLB miss as well. Memory that malloc() has used before
+ * would keep its small pages, so MADV_DONTNEED drops them.
  */
 static void *metadata_alloc(size_t size)
 {
@@ -54,7 +55,7 @@ static void table_link(struct block_table *table, struct block *block)
 	atomic_store_explicit(head, block, memory_order_release);
 }
 
-/* If there is no memory for it, the chains just get longer. */
+/* Moves to a larger table. If there is no memory for one, the chains just get longer. */
 static void table_grow(struct blocks *set, struct block_table *old)
 {
 	struct block_table *table = table_create(old->bits + 2);

@@ -59,8 +59,8 @@ static void extent_limit(struct extent *extent, size_t size)
 }
 
 /*
- * Picks pieces, from the largest ranges first, until they add up to @size.
- * Returns their total; @extents may be NULL.
+ * Picks whole pieces, from each bin's largest ranges first, until they add up to @size. Returns
+ * their total size, and sets *@count to the number of extents. @extents may be NULL, to count only.
  */
 static size_t pieces_pick(const struct heap_bins *bins, size_t size, struct extent *extents,
 			  size_t *count)
@@ -141,7 +141,10 @@ struct view *view_reuse(struct views *set, const struct heap_bins *bins, size_t 
 	return best;
 }
 
-/* Coarse grains need coarse alignment. Among equals, address order lets mappings merge. */
+/*
+ * Larger grains go first, as they need the larger alignment. Equal grains go in address order, so
+ * that adjacent mappings can merge.
+ */
 static int extent_compare(const void *left, const void *right)
 {
 	const struct extent *a = left, *b = right;
@@ -178,7 +181,10 @@ static void view_undo(struct heap *heap, struct view *view, struct arena *arena)
 	for (size_t i = 0; i < view->part_count; i++) {
 		struct view_part *part = &view->parts[i];
 
-		/* Stamped parts came from a lane. Clean bins may have been closed meanwhile. */
+		/*
+		 * A part with a stamp came from a lane, and goes back there. The others came from a
+		 * clean bin, whose arena may have been released or retired while we were unlocked.
+		 */
 		if (part->stamp)
 			heap_put(heap, part->range, part->origin, part->stamp);
 		else
@@ -231,7 +237,10 @@ int views_unmap(struct views *set, size_t keep)
 	int err = 0;
 
 	while (!err && set->idle_count > keep && (view = view_unused(set))) {
-		/* Its addresses may belong to another mapping before we have the lock again. */
+		/*
+		 * Forget the view first: once unmapped, its addresses may be reused before we
+		 * relock.
+		 */
 		view_leave_idle(set, view);
 		tree_remove(&set->by_addr, &view->by_addr);
 		set->unmapping++;

@@ -1,10 +1,11 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * Views: second mappings that put scattered idle pages side by side.
+ * A view is a second mapping that puts scattered idle pages side by side, so that they can serve
+ * one large block.
  *
- * The heap knows a page by its first address only, and a block in a view holds
- * those ranges, so no page ever has two owners. A view outlives its block, and
- * serves again whenever the pages at its start are all idle.
+ * The heap knows each page only by its original address. A block in a view takes those original
+ * ranges from the heap, so no page ever has two owners. A view stays mapped after its block is
+ * freed, and can serve another block whenever enough pages at its start are all idle.
  */
 #ifndef PINNED_BLOCK_VIEW_H
 #define PINNED_BLOCK_VIEW_H
@@ -22,13 +23,13 @@ struct view {
 	struct tree_node by_addr;
 	struct list link; /* while idle */
 	struct remapping map;
-	void *user; /* its block */
+	void *user; /* its block, or NULL while it is idle */
 	bool dumped; /* a core dump would include it */
-	/* While idle, work that may still use these addresses. */
+	/* While it is idle: work up to this point may still be using its addresses. */
 	struct timeline *timeline;
 	uint64_t point;
 
-	struct view_part *parts; /* what its block holds */
+	struct view_part *parts; /* the heap ranges that its block has taken */
 	size_t part_count;
 	struct extent storage[]; /* for map.extents, and then @parts */
 };
@@ -38,7 +39,7 @@ struct views {
 	struct tree by_addr;
 	struct list idle; /* least recently used first */
 	size_t idle_count, idle_bytes;
-	unsigned int unmapping; /* views on their way out */
+	unsigned int unmapping; /* views that are being unmapped */
 	uint64_t made;
 	uint64_t made_bytes; /* since the last trim */
 };
@@ -47,20 +48,26 @@ void views_init(struct views *set, struct supply *supply);
 
 struct view *view_find(const struct views *set, uintptr_t addr);
 
-/* The whole pieces of a free range. */
+/* The part of a free range that is made of whole pieces, and so can be remapped. */
 struct extent range_pieces(const struct heap_range *range);
 
-/* How many bytes of @bins, up to about @enough, a view could use. */
+/* Counts the bytes in @bins that a view could use. It stops counting at about @enough. */
 size_t view_material(const struct heap_bins *bins, size_t enough);
 
-/* An idle view whose first @size bytes are free in @bins, with those as its parts. Or NULL. */
+/*
+ * Finds the smallest idle view whose first @size bytes are all free in @bins, and takes those bytes
+ * from the heap. Returns NULL if there is none.
+ */
 struct view *view_reuse(struct views *set, const struct heap_bins *bins, size_t size);
 
-/* The same with a new view, for a block of @arena. -EAGAIN if @bins have too little. Unlocks. */
+/*
+ * Maps a new view of pieces from @bins for a block of @arena, and takes its first @size bytes.
+ * Returns -EAGAIN if @bins have too few whole pieces. Unlocks.
+ */
 int view_create(struct views *set, const struct heap_bins *bins, size_t size, struct arena *arena,
 		struct view **view);
 
-/* The block is gone, though work up to @point on @timeline may still be running. */
+/* Makes the view idle when its block is gone. Work up to @point on @timeline may still use it. */
 void view_vacate(struct views *set, struct view *view, struct timeline *timeline, uint64_t point);
 
 /* Unmaps idle views that no work uses, oldest first, until @keep are left. Unlocks. */
