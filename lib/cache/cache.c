@@ -30,9 +30,9 @@ static void cache_drain(struct cache *cache)
 }
 
 /*
- * A large device block is going back to the heap. Blocks that were allocated
- * before that no longer enter the cache: reusing them wherever they happen to lie
- * would scatter later blocks, and a job that repeats would keep needing new views.
+ * Starts a new epoch, because a large device block is going back to the heap. The cache is emptied,
+ * and refuses blocks that were allocated in an earlier epoch. Reusing those wherever they happen to
+ * lie would scatter later blocks, and a job that repeats would keep needing new views.
  */
 static void cache_begin_epoch(struct cache *cache)
 {
@@ -55,6 +55,7 @@ static void cache_make_room(struct cache *cache, const struct block *block)
 		slots_drain(cache, (size_t)(set - cache->slots) + cache->victim++ % ways, 1);
 }
 
+/* Adds to the pool's totals whatever the cache has counted since its last fold. */
 static void cache_fold(struct cache *cache)
 {
 	struct usage net = {
@@ -147,6 +148,7 @@ void caches_fold(struct caches *set)
 		cache_fold(cache);
 }
 
+/* Works out the values of cache->net at which the pool would reach its peaks. */
 static void cache_set_record(struct cache *cache)
 {
 	const struct usage *live = &cache->set->live, *peak = &cache->set->peak;
@@ -159,7 +161,7 @@ static void cache_set_record(struct cache *cache)
 			      memory_order_relaxed);
 }
 
-/* Gives every cache the totals at which it would pass the peaks. */
+/* Does so for every cache that is awake. */
 static void caches_set_records(struct caches *set)
 {
 	struct cache *cache;
@@ -181,7 +183,7 @@ void usage_add(struct caches *set, int64_t requested, int64_t allocated)
 	live->allocated += allocated;
 
 	if (live->requested > peak->requested || live->allocated > peak->allocated) {
-		/* It may only look that way, if other threads have freed into their caches. */
+		/* Other threads may have freed into their caches, so count those first. */
 		caches_fold(set);
 		peak->requested = MAX(peak->requested, live->requested);
 		peak->allocated = MAX(peak->allocated, live->allocated);

@@ -1,14 +1,15 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * Thread caches: freed blocks that a thread may have again without a lock.
+ * Each thread has a cache of freed blocks for each pool, which it can reuse without a lock.
  *
- * A slot is a stack of blocks of one size and stream. Only the owner puts blocks
- * in; anybody takes the whole stack out with an exchange. The owner also keeps
- * running totals, which others fold into the pool's figures under its lock.
+ * A slot is a stack of blocks of one size and stream. Only the owning thread puts blocks in. Any
+ * thread may take a whole stack out, with an atomic exchange. The owner also counts the bytes that
+ * it allocates and frees here. Adding those counts to the pool's totals, under the pool's lock, is
+ * called folding.
  *
- * Where there are many threads, the caches of idle ones are emptied and put to sleep,
- * and then cost the others nothing. A call that was under way just then may yet leave
- * blocks in such a cache, so whoever needs all memory or exact figures wakes them all.
+ * When there are many threads, the caches of idle ones are emptied and put to sleep, so that other
+ * threads need not visit them. A call that was in progress at that moment may still leave blocks in
+ * a sleeping cache. So code that needs all the memory, or exact figures, first wakes every cache.
  */
 #ifndef PINNED_CACHE_CACHE_H
 #define PINNED_CACHE_CACHE_H
@@ -21,7 +22,10 @@
 #define CACHE_SMALL_SLOTS (CACHE_WAYS << CACHE_SET_BITS)
 #define CACHE_SMALL_MAX MIB
 #define CACHE_SMALL_BYTES (32 * MIB)
-/* A large block has a slot to itself, and only until its thread next misses. */
+/*
+ * A block above CACHE_SMALL_MAX has a slot to itself, and stays only until its thread's next
+ * allocation on the slow path.
+ */
 #define CACHE_LARGE_SLOTS 4
 
 struct cache_slot {
@@ -35,25 +39,30 @@ struct usage {
 	int64_t requested, allocated;
 };
 
+/* Like struct usage, but other threads may read it at any time. */
 struct tally {
 	_Atomic int64_t requested, allocated;
 };
 
 struct cache {
+	/* Bytes allocated minus bytes freed, on this thread's fast path. */
 	_Alignas(CACHE_LINE) struct tally net;
-	struct tally record; /* past this, the pool has a new peak */
+	struct tally record; /* if @net passes this, the pool may have a new peak */
 	_Atomic uint64_t allocs, frees;
-	size_t small_bytes; /* too high if somebody else has drained the cache */
+	size_t small_bytes; /* in the small slots; too high after another thread has drained them */
+	/* Counts up, to pick which slot to empty when a block finds no room. */
 	unsigned int victim;
 	unsigned int epoch; /* see cache_begin_epoch() */
 	atomic_bool asleep; /* the next free takes the slow path, and wakes it */
 	struct cache_slot slots[CACHE_SMALL_SLOTS + CACHE_LARGE_SLOTS];
 
+	/* The value of @net at the latest fold. */
 	struct usage folded;
 	struct caches *set;
+	/* Its entry in its thread's thread_caches. */
 	struct cache **home;
 	struct list link, awake;
-	uint64_t calls_seen; /* by the latest look for idle threads */
+	uint64_t calls_seen; /* @allocs + @frees at the latest check for idle threads */
 };
 
 /* The caches of one pool. */
@@ -62,14 +71,14 @@ struct caches {
 	_Alignas(CACHE_LINE) unsigned int index; /* among the process's pools */
 	atomic_uint generation; /* of the settings; older blocks are not reused */
 	atomic_bool bypassed; /* routes or a trace need every call to take the slow path */
-	bool inherited; /* through fork(), so that nothing of the pool may be touched */
+	bool inherited; /* this is a forked child, which must touch nothing in the pool */
 
 	_Alignas(CACHE_LINE) struct monitor *monitor;
 	struct blocks *blocks;
 	struct list all, awake;
 	size_t awake_count;
 	struct usage live, peak;
-	uint64_t allocs, frees; /* those that no cache counts */
+	uint64_t allocs, frees; /* on the slow path, or by caches that are gone */
 };
 
 /* This thread's caches, by the pool's index. */
@@ -82,19 +91,23 @@ static inline struct cache *cache_of(const struct caches *set)
 	return likely(thread_caches) ? thread_caches[set->index] : NULL;
 }
 
-/* NULL whenever a call must take the slow path, as one with an inherited pool must. */
+/*
+ * Returns this thread's cache, or NULL if the call must take the slow path. In a forked child, that
+ * is always so for an inherited pool.
+ */
 static inline struct cache *cache_if_open(const struct caches *set)
 {
 	return unlikely(atomic_load_explicit(&set->bypassed, memory_order_relaxed)) ? NULL :
 										      cache_of(set);
 }
 
-/* With a single writer, this need not be one atomic step. */
+/* Adds to a counter that only the owning thread writes, which needs no atomic addition. */
 #define owner_add(counter, amount)                                                            \
 	atomic_store_explicit(counter,                                                        \
 			      atomic_load_explicit(counter, memory_order_relaxed) + (amount), \
 			      memory_order_relaxed)
 
+/* Returns the first of the *@ways slots that may hold blocks of this size and stream. */
 static inline struct cache_slot *cache_set(struct cache *cache, size_t size, uint64_t stream_id,
 					   unsigned int *ways)
 {
@@ -175,7 +188,7 @@ static inline size_t caches_live(const struct caches *set)
 	return (size_t)MAX(set->live.allocated, 0);
 }
 
-/* Takes a freed block for which cache_put() had no room, or retires it. */
+/* Handles a freed block that the fast path could not cache: makes room for it, or retires it. */
 void cache_overflow(struct cache *cache, struct block *block);
 
 void cache_drain_large(struct cache *cache);
@@ -183,10 +196,10 @@ void cache_drain_large(struct cache *cache);
 void cache_wake(struct cache *cache);
 void caches_wake(struct caches *set);
 
-/* This and caches_fold() pass over the caches that are asleep. */
+/* Retires the blocks in every cache. Like caches_fold(), it skips caches that are asleep. */
 void caches_drain(struct caches *set);
 
-/* Drains and frees a cache, and keeps its totals. */
+/* Drains and frees a cache, after adding its counts to the pool's. */
 void cache_destroy(struct cache *cache);
 
 /* Brings set->live up to date. */

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* The process's pools and each thread's caches, through thread exit and fork(). */
+/* The list of the process's pools, and what happens to their caches at thread exit and fork(). */
 #include <stdlib.h>
 #include <string.h>
 
@@ -71,7 +71,7 @@ static void registry_leave(void)
 	pthread_mutex_unlock(&registry_lock);
 }
 
-/* An inherited pool's state is never touched again, so its lock need not be taken for a fork. */
+/* A child never touches an inherited pool again, so fork() need not take the pools' locks. */
 static void registry_in_child(void)
 {
 	for (size_t i = 0; i < POOLS_MAX; i++) {
