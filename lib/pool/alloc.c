@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* An allocation's slow path, from the bins that it may draw on to the block that it hands out. */
+/* The slow path of an allocation: picks the bins that it may use, finds memory, makes the block. */
 #include "pool/request.h"
 
 static void request_add_bin(struct request *request, struct heap_bin *bin)
@@ -20,7 +20,10 @@ static int request_prepare(struct request *request)
 		if (!err && !stream->capture)
 			err = lane_get(general, stream, &request->general_lane);
 	} else if (request->timeline) {
-		/* The CPU ignores stream order, so host memory waits even for its own stream. */
+		/*
+		 * The CPU does not follow stream order, so a freed host block must wait even for
+		 * the stream that it was allocated on.
+		 */
 		err = block_use(request->block, request->timeline, true);
 		arena->captured |= arena->id && stream->capture;
 	}
@@ -37,7 +40,7 @@ static int request_serve(struct request *request, struct cache *cache)
 {
 	int err;
 
-	/* Held any longer, large blocks would keep their neighbours from coalescing. */
+	/* Large blocks left in the cache would keep their free neighbours from coalescing. */
 	if (cache)
 		cache_drain_large(cache);
 	if (request_fit(request, &request->bins))
@@ -57,7 +60,7 @@ static void *request_finish(struct request *request)
 	bool tracked = block->arena->id || block->use_count || stream->capture ||
 		       stream->handle == CU_STREAM_PER_THREAD || block->size > request->exact;
 
-	/* In a thread's cache, it would stay in core dumps. */
+	/* Keep a huge block out of the thread's cache, where it would stay in core dumps. */
 	tracked |= span->dumped && block->size >= DUMP_SPARE;
 	dump_show(pool, block);
 	if (block->view)

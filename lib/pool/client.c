@@ -3,7 +3,7 @@
 
 #include "pool/pool.h"
 
-/* Adds @fresh, which may be NULL, if there is none. */
+/* Returns the pool's client with these @ops. If it has none, adds and returns @fresh (or NULL). */
 static struct pool_client *client_find(struct pinned_pool *pool, const struct pool_client_ops *ops,
 				       struct pool_client *fresh)
 {

@@ -6,7 +6,10 @@
 #include "base/list.h"
 #include "pinned.h"
 
-/* State that lives as long as its pool. The owner embeds this in its own struct. */
+/*
+ * A client is state that a higher layer, such as the file loader, attaches to a pool for the rest
+ * of the pool's life. That layer embeds this in its own struct.
+ */
 struct pool_client {
 	const struct pool_client_ops *ops;
 	struct list link;
@@ -21,11 +24,11 @@ struct pool_client_ops {
 	void (*destroy)(struct pool_client *client);
 };
 
-/* A host pool's client of this kind, made at first use. */
+/* Returns a host pool's client with these @ops, creating it at first use. */
 int pool_client_get(struct pinned_pool *pool, const struct pool_client_ops *ops,
 		    struct pool_client **client);
 
-/* While it has users, pinned_pool_destroy() is -EBUSY. */
+/* While a pool has users, pinned_pool_destroy() fails with -EBUSY. */
 void pool_user_add(struct pinned_pool *pool);
 void pool_user_remove(struct pinned_pool *pool);
 

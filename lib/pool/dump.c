@@ -1,8 +1,11 @@
 // SPDX-License-Identifier: MIT
 /*
- * Keeps idle host memory out of core dumps, and live blocks in them. A region starts out
- * hidden. An allocation shows the chunks that it touches, and they are hidden again only
- * when much has become idle, so a job that reuses its memory makes no system call here.
+ * Keeps idle host memory out of core dumps, and live blocks in them. Memory that a dump includes is
+ * "shown", and the rest is "hidden".
+ *
+ * A region starts out hidden, and an allocation shows the chunks that it touches. They are hidden
+ * again only when more than DUMP_SPARE allows has become idle. So a job makes no system call here
+ * while it reuses its memory, unless it frees that much at a time.
  */
 #include <sys/mman.h>
 
@@ -47,7 +50,10 @@ void dump_show(struct pinned_pool *pool, const struct block *block)
 			howmany(range->addr + range->size - span->addr, DUMP_CHUNK), true);
 }
 
-/* A region's last chunk may be short, and a small region is one such chunk. */
+/*
+ * Hides every chunk that is wholly free in @bin. A region's last chunk may be short, and a small
+ * region is one such chunk.
+ */
 static void bin_hide(const struct heap_bin *bin)
 {
 	const struct heap_range *range = NULL;

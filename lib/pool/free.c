@@ -9,7 +9,10 @@ void pool_free_cached(struct pinned_pool *pool, struct cache *cache, struct bloc
 
 	cache_overflow(cache, block);
 	dump_hide_idle(pool);
-	/* The fast path has only compared handles, and two streams may have had the same one. */
+	/*
+	 * The fast path compared only handles, and a new stream may have the handle of a destroyed
+	 * one. So check the id before recording an event on it.
+	 */
 	if (!stream_is_default(handle) && lane_hoards(lane) &&
 	    stream_quick_id(handle) == lane->timeline->stream_id)
 		stream_fence(pool, lane->timeline, handle);
@@ -17,8 +20,11 @@ void pool_free_cached(struct pinned_pool *pool, struct cache *cache, struct bloc
 }
 
 /*
- * Device memory passes to the freeing stream's lane, and waits for the one that
- * it was allocated on. A graph's memory stays with the graph, the other way round.
+ * Notes what a block that is freed on @stream must wait for. A host block waits for that stream. A
+ * device block goes to that stream's lane, and waits for the stream that it was allocated on.
+ *
+ * A block that was allocated in a capture and is freed outside one is the exception: it stays in
+ * the capture's lane, and waits for the freeing stream.
  */
 static int block_hand_over(struct pinned_pool *pool, struct block *block,
 			   const struct stream *stream, struct timeline *timeline)

@@ -4,7 +4,10 @@
 
 #include "pool/pool.h"
 
-/* Every mapping of the pool: runs of ranges, then views. @extents may be NULL. */
+/*
+ * Lists the pool's mapped addresses: each contiguous run of heap ranges, then each view. Returns
+ * their number. @extents may be NULL, to count them only.
+ */
 static size_t mappings_list(struct pinned_pool *pool, struct extent *extents)
 {
 	const struct heap_range *range = heap_first(&pool->supply.heap);

@@ -1,20 +1,27 @@
 // SPDX-License-Identifier: MIT
-/* When idle memory does not serve: whether to grow the pool or make a view, and by how much. */
+/*
+ * Decides what to do when no idle range fits a request: grow the pool, and by how much, or make a
+ * view of scattered idle pieces.
+ */
 #include "pool/request.h"
 
-/* A smaller pool has no large pieces, so small blocks need not lie apart in it. */
+/* Small blocks are kept apart (see request.h) from this pool size. Below it, no piece is large. */
 #define APART_FROM (256 * MIB)
-/* From this size a block costs no more than itself, rounded to a grain. */
+/* A block of this size or more grows the pool by only its own size, rounded up to a grain. */
 #define LARGE_BLOCK (64 * MIB)
-/* A smaller one may bring this much with it, where growth cannot extend what is there. */
+/*
+ * For a smaller block the pool may grow by up to this much at once, if the source cannot extend
+ * existing memory and so makes a separate span each time.
+ */
 #define GROW_AHEAD_MAX (32 * MIB)
+/* Once a host pool has made this many views, it prefers to grow for blocks below LARGE_BLOCK. */
 #define SMALL_VIEWS_MAX 32
 /* Idle views cost page tables in the driver and on the GPU: about 2 MiB a GiB on the host. */
 #define IDLE_VIEWS_MAX 256
 #define IDLE_BYTES_PER_RESERVED 4
 #define IDLE_BYTES_BASE (16 * GIB)
 
-/* Idle bytes just below where the source would grow. */
+/* Counts the idle bytes that end at @next, where the source will grow. New memory extends them. */
 static size_t request_tail(const struct request *request, uintptr_t next)
 {
 	const struct heap *heap = &request->pool->supply.heap;
@@ -27,25 +34,32 @@ static size_t request_tail(const struct request *request, uintptr_t next)
 	return sub_or_zero(next, round_up(start, heap->page));
 }
 
-/* The most that the pool may hold before it prefers a view to growth. */
+/*
+ * Returns the allowance: the most that the pool may hold before it prefers a view to growth. @high
+ * is its peak use, from request_high().
+ */
 static size_t request_allowance(const struct request *request, size_t high)
 {
 	const struct pinned_pool *pool = request->pool;
 
 	/*
-	 * About 3% more at first. A job that has had all its memory remapped twice is
-	 * not going to settle, and earns up to 50% more, which spares it most views.
+	 * A device pool may hold about 3% more than its peak at first. Once its views add up to
+	 * twice the peak, the job is unlikely to settle into a pattern. The allowance then rises by
+	 * up to half of the peak, which avoids most further views.
 	 */
 	if (pool->on_device)
 		return high + high / 32 +
 		       MIN(sub_or_zero(pool->views.made_bytes, 2 * high) / 8, high / 2);
-	/* Host views are lasting registrations, so many small ones earn room to grow. */
+	/* A host view stays registered, so allow some growth rather than make many small ones. */
 	if (request->block->size < LARGE_BLOCK && pool->views.made >= SMALL_VIEWS_MAX)
 		return high + high / 4 + LARGE_BLOCK;
 	return high;
 }
 
-/* These return -EAGAIN if another thread has taken the memory that they counted on. */
+/*
+ * request_extend(), request_remap() and request_grow() return -EAGAIN if the request must start
+ * again, as when another thread took the memory while the lock was dropped.
+ */
 
 static int request_extend(struct request *request, size_t need, size_t want)
 {
@@ -62,6 +76,7 @@ static int request_extend(struct request *request, size_t need, size_t want)
 	return request_reuse(request, &request->bins) ? 0 : -EAGAIN;
 }
 
+/* The pool's peak use, counting this request. */
 static size_t request_high(const struct request *request)
 {
 	const struct pinned_pool *pool = request->pool;
@@ -69,7 +84,10 @@ static size_t request_high(const struct request *request)
 	return MAX(pool->high_water, pool_in_use(pool) + request->block->size);
 }
 
-/* Growth by less than a piece is rounded up, but not past 1/128 over the peak. */
+/*
+ * Returns the size to round a small growth up to. That is one piece, but never so much that the
+ * pool passes its allowance or ends up more than 1/128 above its peak.
+ */
 static size_t request_ahead(const struct request *request)
 {
 	const struct supply *supply = &request->pool->supply;
@@ -89,13 +107,16 @@ static bool views_are_few(const struct pinned_pool *pool)
 		       IDLE_BYTES_BASE + IDLE_BYTES_PER_RESERVED * pool->supply.reserved;
 }
 
-/* Unmaps the oldest idle views. Those that work may still use are fenced, to go later. Unlocks. */
+/*
+ * Unmaps the oldest idle views. If queued work may still use the oldest, its stream gets a fence so
+ * that a later call can unmap it. Unlocks.
+ */
 static void views_evict(struct pinned_pool *pool)
 {
 	struct views *views = &pool->views;
 	struct view *oldest;
 
-	/* No fence helps a view that a graph holds. */
+	/* Skip views that a graph uses. Only destroying the graph frees those; a fence does not. */
 	list_for_each(oldest, &views->idle, link) {
 		if (!oldest->timeline || !oldest->timeline->graph_count)
 			break;
@@ -106,7 +127,7 @@ static void views_evict(struct pinned_pool *pool)
 		else if (timeline_lacks_fence(oldest->timeline, oldest->point))
 			timeline_fence_blind(oldest->timeline, FENCE_HARMLESS);
 	}
-	/* Where unmapping stalls the process, it is done seldom and in bulk. */
+	/* If unmapping stalls the process, drop half of the views so as to do it seldom. */
 	views_unmap(views, pool->source->slow_release ? views->idle_count / 2 :
 							sub_or_zero(views->idle_count, 2));
 }
@@ -135,7 +156,7 @@ static int request_remap(struct request *request)
 			  &request->block->view);
 	if (!err || err == -EAGAIN)
 		return err;
-	/* New memory may still do, from a backend that needs no registration. */
+	/* The view was refused. Growing may still work, from a backend that does not register. */
 	request->no_views = true;
 	return -EAGAIN;
 }
@@ -160,7 +181,10 @@ static int request_grow(struct request *request)
 
 	caches_fold(&pool->caches);
 	high = request_high(request);
-	/* A view is not worth making if it saves only a sliver of the pool. */
+	/*
+	 * Prefer a view if growing would pass the allowance. But the view must save either all of
+	 * the growth, or at least 1/128 of the peak.
+	 */
 	frugal = pool->supply.reserved + pool->supply.growing + need >
 			 request_allowance(request, high) &&
 		 saving && saving >= MIN(need, high / 128);
@@ -175,7 +199,10 @@ static int request_grow(struct request *request)
 	return err == -ENOMEM && saving ? request_remap(request) : err;
 }
 
-/* Small blocks may take the pool 1/64 past its allowance, unless memory is short. */
+/*
+ * Whether the pool may grow just to keep a small block apart from large ones. It may go 1/64 past
+ * its allowance for that, unless memory is or has been short.
+ */
 static bool request_may_grow_apart(const struct request *request)
 {
 	const struct supply *supply = &request->pool->supply;
@@ -192,7 +219,7 @@ void request_shape(struct request *request, bool missed)
 	const struct supply *supply = &pool->supply;
 	size_t size = request->exact, room;
 
-	/* A graph keeps its blocks for good, so slack would be wasted on it. */
+	/* A graph keeps its blocks as long as it lives, so slack would be wasted in a capture. */
 	if (!request->urgent && !request->stream->capture)
 		size = slack_size(&pool->slack, size, missed);
 	if (size > request->exact && supply_cap(supply) != SETTING_NO_LIMIT) {

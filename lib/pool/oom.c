@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: MIT
-/* What a request does when the pool cannot grow: the cheapest step first, then an error. */
+/*
+ * What a request does when the pool cannot grow. It tries each way to find memory, cheapest first,
+ * and fails when none is left.
+ */
 #include <stdio.h>
 
 #include "base/size.h"
@@ -18,12 +21,13 @@ struct rescue {
 	char cause[ERROR_MAX];
 };
 
-/* The lane of @arena whose idle memory is in stream order for the request, or NULL. */
+/* Returns @arena's lane for the request's stream, whose memory it can use at once. Or NULL. */
 static struct lane *lane_in(const struct request *request, const struct arena *arena)
 {
 	return request->general_lane ? lane_find(arena, request->timeline) : NULL;
 }
 
+/* Serves the request from the idle memory of a private pool that has PINNED_LEND. */
 static bool rescue_borrow(struct request *request)
 {
 	struct block *block = request->block;
@@ -55,7 +59,10 @@ static bool rescue_borrow(struct request *request)
 	return false;
 }
 
-/* A piece that lies partly in each of two bins can be remapped once they are one. */
+/*
+ * A piece that is partly clean and partly in the stream's lane is whole in neither bin, so no view
+ * can use it. This moves all clean memory into the lane, where the parts coalesce.
+ */
 static bool rescue_merge(struct rescue *rescue)
 {
 	struct request *request = rescue->request;
@@ -88,7 +95,7 @@ static bool rescue_privates(struct request *request)
 	return any;
 }
 
-/* Idle memory that could not be remapped may make room for new. */
+/* Releases idle memory that no view could use, which may make room to grow. */
 static bool rescue_release(struct rescue *rescue)
 {
 	struct pinned_pool *pool = rescue->request->pool;
@@ -118,7 +125,11 @@ static bool rescue_clients(struct rescue *rescue)
 	return clients_trim(rescue->request->pool);
 }
 
-/* A busy stream would keep reusing its idle memory, which then never got clear of its fences. */
+/*
+ * Freezes the idle memory of lanes other than @own, or unfreezes all. While it is frozen, even its
+ * own stream cannot reuse it. Otherwise a busy stream would keep taking and freeing it, and it
+ * would never become clean for the request that waits.
+ */
 static void lanes_freeze(struct pinned_pool *pool, const struct heap_bins *own, bool freeze)
 {
 	struct heap *heap = &pool->supply.heap;
@@ -138,7 +149,7 @@ static void lanes_freeze(struct pinned_pool *pool, const struct heap_bins *own, 
 	}
 }
 
-/* Bytes that wait for a stream or a graph, and are not in @own. */
+/* Bytes that wait for a stream or a graph, not counting the bins in @own. */
 static size_t pool_withheld(struct pinned_pool *pool, const struct heap_bins *own)
 {
 	size_t bytes = pool->blocks.pending;
@@ -149,7 +160,10 @@ static size_t pool_withheld(struct pinned_pool *pool, const struct heap_bins *ow
 	return bytes;
 }
 
-/* Returns true once any memory has come clear of its fences. */
+/*
+ * Fences the streams that hold memory back, and waits until the deadline at most. Returns true as
+ * soon as some of that memory has become available.
+ */
 static bool rescue_wait_for(struct rescue *rescue, const struct heap_bins *own)
 {
 	struct request *request = rescue->request;
@@ -182,7 +196,10 @@ static bool rescue_wait(struct rescue *rescue)
 {
 	struct request *request = rescue->request;
 	struct pinned_pool *pool = request->pool;
-	/* The stream's own idle memory is worth a wait only if it must be released to serve. */
+	/*
+	 * The request can already use its own lane's memory. Waiting for that helps only if no view
+	 * can be made of it, so that it has to be released and obtained anew.
+	 */
 	bool own_too = request->no_views || !pool->supply.obtained.remappable;
 
 	if (rescue->waited && clock_ns() >= rescue->deadline)
@@ -214,7 +231,7 @@ static bool rescue_callback(struct rescue *rescue)
 	return again;
 }
 
-/* Whether the request would fit if all that is not live were given up. */
+/* Whether the request would fit if the pool gave up everything but its live blocks. */
 static bool rescue_has_hope(struct rescue *rescue)
 {
 	struct pinned_pool *pool = rescue->request->pool;
@@ -228,7 +245,7 @@ static bool rescue_has_hope(struct rescue *rescue)
 	       rescue->request->block->size;
 }
 
-/* Returns true if it has changed something, so that another try is worth it. */
+/* Takes the next step that may free memory. Returns true if the request is worth trying again. */
 static bool rescue_step(struct rescue *rescue)
 {
 	struct pinned_pool *pool = rescue->request->pool;
@@ -236,7 +253,7 @@ static bool rescue_step(struct rescue *rescue)
 	if (rescue_slack(rescue))
 		return true;
 	if (rescue_has_hope(rescue)) {
-		/* Another thread's growth or release may be what the request is short of. */
+		/* Another thread is adding or releasing memory, which may be all that we lack. */
 		if ((pool->supply.growing || pool->releasing) && clock_ns() < rescue->deadline) {
 			monitor_wait(&pool->monitor);
 			return true;

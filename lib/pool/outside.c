@@ -69,7 +69,7 @@ static bool block_is_in_graph(struct pinned_pool *pool, const struct block *bloc
 	return false;
 }
 
-/* Makes sure that waiting for the block's streams will end. Unlocks. */
+/* Gives each stream that uses the block a fence, so that a wait for them will end. Unlocks. */
 static int block_fence(struct pinned_pool *pool, struct block *block)
 {
 	uint64_t deadline = clock_ns() + GRAPH_LINGER_NS;
@@ -103,7 +103,7 @@ int outside_detach(struct pinned_pool *pool, uintptr_t addr)
 	if (!err && !cuda_exiting())
 		err = block_fence(pool, block);
 	if (!err) {
-		/* It fails only if the context is broken or gone, when no work runs any more. */
+		/* This fails only if the context is broken or gone, and then no work is running. */
 		pool_wait(pool, addr, -1);
 		usage_add(&pool->caches, -(int64_t)block->size, -(int64_t)block->size);
 		tree_remove(&pool->blocks.regions, &block->node);

@@ -1,25 +1,32 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * Memory that a pool counts against its cap and tracks streams for, but does not
- * carve, such as a shared region. These calls take the lock themselves.
+ * Outside memory, such as a shared region, belongs to someone else, and the pool makes no blocks
+ * from it. The pool only counts it against the cap, and tracks the streams that use it. These calls
+ * take the lock themselves.
  */
 #ifndef PINNED_POOL_OUTSIDE_H
 #define PINNED_POOL_OUTSIDE_H
 
 #include "pool/pool.h"
 
-/* Makes room under the cap, and keeps the pool from being destroyed until the size is taken off. */
+/*
+ * Counts @size bytes against the cap, releasing idle memory if it needs the room. The pool cannot
+ * be destroyed until outside_uncount() has been called.
+ */
 int outside_count(struct pinned_pool *pool, size_t size);
 void outside_uncount(struct pinned_pool *pool, size_t size);
 
-/* Lets streams be recorded on memory that has been counted. @obtained may be NULL. */
+/* Makes counted memory a block, so that streams can be recorded on it. @obtained may be NULL. */
 int outside_attach(struct pinned_pool *pool, uintptr_t addr, size_t size,
 		   const struct obtained *obtained);
 
-/* For memory that was attached before it was pinned. */
+/* Updates the statistics when memory that was attached earlier has been pinned. */
 void outside_note(struct pinned_pool *pool, const struct obtained *obtained);
 
-/* Waits for those streams and forgets the memory. -EBUSY if a graph or capture is in the way. */
+/*
+ * Waits for the streams that use the memory, and undoes outside_attach(). Returns -EBUSY if a graph
+ * uses it, or if a capture prevents the wait.
+ */
 int outside_detach(struct pinned_pool *pool, uintptr_t addr);
 
 #endif

@@ -1,13 +1,16 @@
 // SPDX-License-Identifier: MIT
-/* Serving a request from idle memory, and getting that back from caches and streams. */
+/* Serves a request from idle memory, and takes such memory back from thread caches and streams. */
 #include "pool/request.h"
 
 #define RUN_SEARCH_MAX 256
-/* Memory behind streams that we cannot reach, from which a context fence is worth its risk. */
+/*
+ * With this much memory waiting for streams whose handles we do not have, fencing the whole context
+ * is worth its risk. See request_wants_context_fence().
+ */
 #define STRANDED_MAX (64 * MIB)
-/* A fence on an idle stream passes within this, and any growth takes longer. */
+/* How long to wait for new fences. An idle stream passes one in time, and growing is slower. */
 #define FENCE_LINGER_NS (20 * NS_PER_US)
-/* A miss asks this many streams, and one more for each MiB that it would have to grow by. */
+/* A request that finds no idle memory polls this many streams, plus one for each MiB of it. */
 #define SWEEP_MIN 16
 
 static bool request_place(struct request *request, struct heap_range *range)
@@ -25,7 +28,10 @@ static bool request_place(struct request *request, struct heap_range *range)
 	return true;
 }
 
-/* A private pool looks to its own two bins first. */
+/*
+ * Takes the best fit among @bins. A private pool's own lane and clean bin come first, and if either
+ * has a fit, the general arena's are not searched.
+ */
 static bool request_fit_among(struct request *request, const struct heap_bins *bins, bool apart)
 {
 	struct heap_range *best = NULL;
@@ -49,7 +55,10 @@ bool request_fit(struct request *request, const struct heap_bins *bins)
 	       (!request->apart && request_fit_among(request, bins, !small));
 }
 
-/* Across ranges of several bins. The search skips the fullest bin's, so it is bounded. */
+/*
+ * Serves the block from adjacent free ranges that are in different bins. The search walks every bin
+ * but the one with the most ranges, so it is skipped if the others have too many.
+ */
 static bool request_fit_run(struct request *request, const struct heap_bins *bins)
 {
 	size_t ranges = 0, most = 0;
@@ -76,9 +85,9 @@ bool request_reuse(struct request *request, const struct heap_bins *bins)
 }
 
 /*
- * Whether other streams hold enough behind fences that have not been recorded.
- * A context fence invalidates any capture that we have not been told of, so it
- * is not taken for a small gain.
+ * Whether to fence the whole context, which reaches streams whose handles we do not have. Doing so
+ * invalidates any capture that we have not been told of. So it is done only if much memory waits
+ * for streams that have no fence yet.
  */
 static bool request_wants_context_fence(const struct request *request, const struct sweep *sweep)
 {
@@ -106,7 +115,10 @@ static bool request_wants_context_fence(const struct request *request, const str
 	       (idle >= MIN(STRANDED_MAX, pool->supply.reserved / 2) && idle >= size / 2 && idle);
 }
 
-/* If streams take turns to miss, each may be waiting for memory that another has freed. */
+/*
+ * If two different streams find no idle memory one after the other, each may need what the other
+ * has freed. Large frees then record events again for a while.
+ */
 static void request_note_miss(const struct request *request)
 {
 	struct pinned_pool *pool = request->pool;
@@ -128,13 +140,16 @@ bool request_reclaim(struct request *request)
 	sweep_turn(pool, &sweep);
 	if (request->urgent)
 		caches_wake(&pool->caches);
-	/* In this order, or drained blocks would coalesce with finished memory and hold it back. */
+	/*
+	 * Collect first. Otherwise blocks from the caches would coalesce with ranges whose work is
+	 * done, and make those wait again.
+	 */
 	streams_collect(pool, &sweep);
 	caches_drain(&pool->caches);
 	if (request_reuse(request, bins))
 		return true;
 
-	/* This stream's own handle is at hand, for the blocks that wait for it. */
+	/* We have this stream's handle, so fence it directly if freed blocks wait for it. */
 	if (request->timeline &&
 	    timeline_lacks_fence(request->timeline, request->timeline->awaited))
 		fenced = !stream_fence(pool, request->timeline, request->stream->handle);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* A pool's life, and its settings. */
+/* Creating, destroying and configuring a pool. */
 #include <stdlib.h>
 
 #include "pool/client.h"
@@ -61,7 +61,7 @@ int pool_create(struct source *source, const struct settings *settings,
 		.monitor = MONITOR_INIT,
 		.supply = { &pool->monitor, source, .config.settings = *settings,
 			    .obtained.node = -1 },
-		/* A view costs far more on the host, so its classes are wider. */
+		/* A view costs far more on the host, so growing blocks get more slack there. */
 		.slack.bits = source->on_device ? 3 : 2,
 		.trace = TRACE_INIT,
 	};
@@ -161,7 +161,7 @@ int pool_configure(struct pinned_pool *pool, const char *text)
 	pool->configuring = false;
 	monitor_wake(&pool->monitor);
 
-	/* The setting stands even if live blocks keep the pool above it for now. */
+	/* Trim to a lowered cap. The setting holds even if live blocks keep the pool above it. */
 	if (!err && supply->reserved + reserve_remaining(pool) > supply_cap(supply) &&
 	    !cuda_exiting())
 		ERROR_IF_FAILED(pool_trim(pool, supply_cap(supply)));

@@ -1,7 +1,10 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * A pool is the sum of the layers below it, and the policy that ties them
- * together. Documentation/architecture.md explains the terms and the lock order.
+ * A pool holds one struct from each layer below it, and adds the policy that ties them together.
+ * Documentation/architecture.md explains the terms and the lock order.
+ *
+ * A function here expects the pool's lock to be held unless it says otherwise. "Unlocks" means that
+ * it drops the lock for a while.
  */
 #ifndef PINNED_POOL_POOL_H
 #define PINNED_POOL_POOL_H
@@ -14,19 +17,22 @@
 #define BLOCK_SIZE_MAX ((size_t)1 << 46)
 #define RESERVE_THREADS_MAX 4
 /*
- * Freeing a large device block records an event, so that other streams can have it soon.
- * That costs ten times the fast path, so it stops unless streams compete for memory.
+ * Freeing a large device block records an event, so that other streams can reuse the memory soon.
+ * That costs ten times as much as the fast path, so only a pool's first few large frees do it. The
+ * count is topped up whenever streams seem to compete for memory.
  */
 #define FENCES_OWED_AT_FIRST 16
 #define FENCES_OWED_WHEN_SHARED 256
-/* A core dump may have this much idle memory, and half as much as is in use besides. */
+/* Idle memory may stay in core dumps up to this much, plus half of the memory in use. */
 #define DUMP_SPARE GIB
 
+/* The state of pinned_reserve(), which grows the pool ahead of need. */
 struct reserve {
 	size_t target;
 	atomic_bool cancel;
 	unsigned int running; /* threads at work, callers included */
-	unsigned int callers; /* that are blocked in it, so that a trim must not stop it */
+	/* Threads blocked in pinned_reserve(), whose work a trim must not cancel. */
+	unsigned int callers;
 	unsigned int started;
 	pthread_t threads[RESERVE_THREADS_MAX];
 	bool background;
@@ -50,12 +56,12 @@ struct pinned_pool {
 	struct supply supply;
 	struct timelines timelines;
 
-	size_t high_water; /* the most that was needed at once since the last trim */
+	size_t high_water; /* the peak of pool_in_use() since the last trim */
 	size_t dumped; /* about how many bytes a core dump would include */
 	struct slack slack;
-	uint64_t last_miss; /* names the stream that last found no idle memory, or is 0 */
-	size_t streams_kept; /* by the latest streams_collect() */
-	bool was_short; /* a growth has failed since the last trim */
+	uint64_t last_miss; /* the id of the stream that last found no idle memory, or 0 */
+	size_t streams_kept; /* how many timelines the latest streams_collect() left */
+	bool was_short; /* a request has run out of memory since the last trim */
 	bool configuring, releasing;
 	struct reserve reserve;
 	pinned_oom_fn oom_fn;
@@ -67,7 +73,7 @@ struct pinned_pool {
 	struct trace trace;
 };
 
-/* Needs no lock. Refuses NULL and inherited pools. */
+/* Returns an error for NULL, or for a pool inherited through fork(). Needs no lock. */
 static inline int pool_check(const struct pinned_pool *pool)
 {
 	if (!pool)
@@ -78,19 +84,19 @@ static inline int pool_check(const struct pinned_pool *pool)
 	return 0;
 }
 
-/* A size of 0, or one that overflows, gives 0. */
+/* Rounds a request up to a block size. Returns 0 if @size is 0 or the rounding overflows. */
 static inline size_t pool_round(const struct pinned_pool *pool, size_t size)
 {
 	return round_up(size, size > pool->page ? pool->page : pool->alignment);
 }
 
-/* Bytes in blocks that are live, or freed but still waited for. */
+/* Bytes in live blocks, and in freed blocks that still wait for a stream. */
 static inline size_t pool_in_use(const struct pinned_pool *pool)
 {
 	return caches_live(&pool->caches) + pool->blocks.pending;
 }
 
-/* Decides anew whether calls may take the fast path. */
+/* Turns the fast path off while there is a route or a trace, and otherwise on. */
 static inline void pool_update_bypass(struct pinned_pool *pool)
 {
 	pool->caches.bypassed = !list_empty(&pool->arenas.routes) || pool->trace.on;
@@ -114,15 +120,18 @@ int pool_create(struct source *source, const struct settings *settings, struct p
 int pool_destroy(struct pinned_pool *pool);
 int pool_configure(struct pinned_pool *pool, const char *text);
 
-/* alloc.c, free.c, record.c: as in pinned.h. All unlock. */
+/* alloc.c, free.c, record.c: the slow paths of the calls in pinned.h. All unlock. */
 
-/* With no @arena, the stream's route decides. @cache is the thread's, or NULL. */
+/* If @arena is NULL, the stream's route picks one. @cache is this thread's, or NULL. */
 int pool_alloc(struct pinned_pool *pool, struct cache *cache, struct arena *arena, size_t size,
 	       const struct stream *stream, void **ptr);
-/* *@requested is the size that the block had. */
+/* Sets *@requested to the size that the block was requested with. */
 int pool_free(struct pinned_pool *pool, uintptr_t addr, const struct stream *stream,
 	      size_t *requested);
-/* Ends a free on the fast path that found no room. @handle is the freeing stream's, or NULL. */
+/*
+ * Finishes a fast-path free whose block could not go straight into the thread's cache. @handle is
+ * the stream that it was freed on, or NULL.
+ */
 void pool_free_cached(struct pinned_pool *pool, struct cache *cache, struct block *block,
 		      CUstream handle);
 int pool_record(struct pinned_pool *pool, uintptr_t addr, const struct stream *stream,
@@ -153,10 +162,10 @@ size_t reserve_remaining(const struct pinned_pool *pool);
 int pool_trim(struct pinned_pool *pool, size_t keep);
 int pool_grant(struct pinned_pool *pool, int peer);
 
-/* client.c: asks the clients for their idle blocks. False if there are none to ask. Unlocks. */
+/* client.c: has each client free its idle blocks. False if there are no clients. Unlocks. */
 bool clients_trim(struct pinned_pool *pool);
 
-/* stats.c: all but what the source's describe() adds */
+/* stats.c: fills in @stats, except for the fields that the source's describe() sets. */
 void pool_stats(struct pinned_pool *pool, struct pinned_stats *stats);
 
 #endif

@@ -14,7 +14,10 @@ int pool_record(struct pinned_pool *pool, uintptr_t addr, const struct stream *s
 
 	if (err)
 		return err;
-	/* Within a capture, the stream that the block was allocated on is in order already. */
+	/*
+	 * In a capture, work on the stream that allocated the block needs no record: stream order
+	 * already covers it.
+	 */
 	if (stream->capture && block->lane && block->handle == stream->handle &&
 	    !stream_is_default(stream->handle) &&
 	    timeline_has_graph(block->lane->timeline, stream->capture))
@@ -24,7 +27,7 @@ int pool_record(struct pinned_pool *pool, uintptr_t addr, const struct stream *s
 		return err;
 
 	err = block_use(block, timeline, until_free);
-	/* If the fence fails the use stands all the same, and a later fence ends it. */
+	/* If the fence fails, the use is still recorded, and a later fence will cover it. */
 	if (!err && !until_free)
 		stream_fence(pool, timeline, stream->handle);
 	else if (!err)
@@ -33,7 +36,7 @@ int pool_record(struct pinned_pool *pool, uintptr_t addr, const struct stream *s
 	return err;
 }
 
-/* 0 if the noted work is done, -EAGAIN if not. Unlocks. */
+/* Returns 0 if the work recorded on the block is done, and -EAGAIN if it is not yet. Unlocks. */
 static int block_poll(struct pinned_pool *pool, uintptr_t addr)
 {
 	struct block *block;

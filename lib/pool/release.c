@@ -2,7 +2,7 @@
 /* Choosing which clean memory goes back to the source. */
 #include "pool/pool.h"
 
-/* A taken range is in no bin, which leaves that link free for lists of our own. */
+/* A taken range is in no bin, so its by_stamp link is free to chain it into a local list. */
 static void chain_add(struct list *chain, struct heap_range *range)
 {
 	list_add_tail(chain, &range->by_stamp);
@@ -17,7 +17,10 @@ static struct heap_range *chain_pop(struct list *chain)
 	return range;
 }
 
-/* A page must outlast every mapping of it, or the GPU and the CPU could see different ones. */
+/*
+ * Takes the free parts of a view's @extent out of @bins for now, so that they are not released. A
+ * page must outlast every mapping of it, or the GPU and the CPU could see different pages.
+ */
 static int extent_shield(struct pinned_pool *pool, const struct heap_bins *bins,
 			 const struct extent *extent, struct list *shielded)
 {
@@ -37,7 +40,10 @@ static int extent_shield(struct pinned_pool *pool, const struct heap_bins *bins,
 	return 0;
 }
 
-/* The part of a free range that can be released, taking not much more than @excess. */
+/*
+ * Returns the part of a free range that can be released: its whole span, or if the span is
+ * divisible, about @excess bytes of whole pieces from its end. The size is 0 if there is none.
+ */
 static struct extent range_spare(const struct heap_range *range, size_t excess)
 {
 	struct span *span = range->span;
@@ -54,7 +60,10 @@ static struct extent range_spare(const struct heap_range *range, size_t excess)
 	return (struct extent){ span, pieces.addr, end - pieces.addr };
 }
 
-/* Takes ranges out of @bin, the largest first; those larger than *@excess only if @overshoot. */
+/*
+ * Moves memory from @bin to @chosen, largest ranges first, until *@excess is used up. A part that
+ * is larger than *@excess is taken only if @overshoot is set.
+ */
 static int bin_choose(struct pinned_pool *pool, struct heap_bin *bin, size_t *excess,
 		      bool overshoot, struct list *chosen)
 {

@@ -11,19 +11,19 @@ struct request {
 	struct pinned_pool *pool;
 	const struct stream *stream;
 	struct timeline *timeline; /* the stream's, if one is named */
-	struct block *block; /* has its sizes and arena; the request finds it memory */
+	struct block *block; /* its sizes and arena are set; the request finds its memory */
 	/* On a device, the stream's lanes in the block's arena and in the general one. */
 	struct lane *lane, *general_lane;
-	struct heap_bins bins; /* all that it may draw on */
+	struct heap_bins bins; /* the bins that it may take memory from */
 	size_t exact; /* the block's size without slack */
-	bool apart; /* it would rather grow the pool than lie among large blocks */
-	bool urgent; /* memory is short: no slack, and every stream and cache is asked */
-	bool no_views; /* the source has refused one */
+	bool apart; /* grow the pool rather than put this small block among large ones */
+	bool urgent; /* memory is short: give no slack, and ask every stream and cache */
+	bool no_views; /* the source cannot make a view for it */
 };
 
 /*
- * Small device blocks lie apart from the others. Among large blocks, one
- * that lives long would keep a large piece from being remapped.
+ * Small device blocks are kept "apart": in pieces that hold no large blocks. Otherwise one
+ * long-lived small block would keep a whole large piece from being remapped.
  */
 static inline bool request_is_small(const struct request *request)
 {
@@ -35,21 +35,27 @@ static inline bool request_is_small(const struct request *request)
 /* Serves the block from the single range of @bins that fits best. */
 bool request_fit(struct request *request, const struct heap_bins *bins);
 
-/* The same from anything that @bins hold, as it lies or through an idle view. */
+/* Like request_fit(), but also tries adjacent ranges of different bins, and idle views. */
 bool request_reuse(struct request *request, const struct heap_bins *bins);
 
-/* The same, after taking back what caches and finished streams hold. Unlocks. */
+/* Takes memory back from thread caches and finished streams, then retries the reuse. Unlocks. */
 bool request_reclaim(struct request *request);
 
 /* grow.c */
 
-/* Decides on the block's slack, and whether it lies apart. @missed: idle memory did not serve. */
+/*
+ * Sets the block's size, with any slack, and request->apart. @missed says that idle memory has
+ * failed to serve the request.
+ */
 void request_shape(struct request *request, bool missed);
 
-/* Everything short of taking memory from others or waiting for it. Unlocks. */
+/*
+ * Serves the request by reclaiming, growing or making a view. It does not take private pools'
+ * memory, or wait for busy streams. Unlocks.
+ */
 int request_try(struct request *request);
 
-/* oom.c: request_try() has given -ENOMEM. Unlocks. */
+/* oom.c: the last resorts, for when request_try() has returned -ENOMEM. Unlocks. */
 int request_rescue(struct request *request);
 
 #endif

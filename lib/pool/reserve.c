@@ -46,7 +46,7 @@ static void reserve_work(struct pinned_pool *pool)
 	       (left = reserve_shortfall(pool, reserve->target))) {
 		int err;
 
-		/* Growth in flight will do, unless it fails. */
+		/* Other threads are already adding enough. Wait, in case one of them fails. */
 		if (left <= pool->supply.growing) {
 			monitor_wait(&pool->monitor);
 			continue;
@@ -70,7 +70,10 @@ static void *reserve_thread(void *arg)
 	return NULL;
 }
 
-/* Threads that have counted themselves out need the lock no more, so joining them is quick. */
+/*
+ * Waits for the reserve's threads and joins them. Once reserve->running is 0 they are about to
+ * return, so the joins are quick.
+ */
 static void reserve_join(struct pinned_pool *pool)
 {
 	struct reserve *reserve = &pool->reserve;
@@ -122,13 +125,13 @@ static int reserve_start(struct pinned_pool *pool, size_t size, bool background)
 	return background && !reserve->started ? err : 0;
 }
 
-/* Refuses what cannot be had before any of it is faulted. */
+/* Refuses a reserve that cannot succeed, before any of it is faulted. */
 static int reserve_check(struct pinned_pool *pool, size_t size)
 {
 	struct availability memory;
 	int err;
 
-	/* Memory of an earlier generation would only stand in the way. */
+	/* Idle memory from earlier settings cannot be reused, and only takes up room. */
 	if (pool->arenas.retired.bytes)
 		pool_release(pool, pool->supply.reserved - pool->arenas.retired.bytes);
 	err = supply_available(&pool->supply, &memory);

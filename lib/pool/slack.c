@@ -3,11 +3,17 @@
 
 #include <string.h>
 
-/* Smaller blocks share their pieces, so a miss is rare among them. */
+/* Blocks of up to 1 MiB get no slack. They share pieces, so idle memory nearly always fits. */
 #define SLACK_FROM_BITS 20
-/* Sizes that only vary, such as batches of random length, set a few records too. */
+/*
+ * A class gets slack after this many rises. Sizes that merely vary, such as batches of random
+ * length, also rise a few times by chance.
+ */
 #define RISES_NEEDED 6
-/* Enough for every layer of a model to ask for the same size, between two steps. */
+/*
+ * A class is forgotten after this many requests without a rise. That is enough for every layer of a
+ * model to ask for the same size between one step and the next.
+ */
 #define RESTS_MAX 512
 
 size_t slack_size(struct slack *slack, size_t size, bool missed)
@@ -24,7 +30,7 @@ size_t slack_size(struct slack *slack, size_t size, bool missed)
 		(1U << slack->bits);
 	class = &slack->classes[index];
 
-	/* A buffer that has outgrown the class below takes its history along. */
+	/* If a buffer has just grown out of the class below, carry that class's counts over. */
 	if (index && class[-1].rises > class->rises && class[-1].largest >= size - size / 8 &&
 	    size > class->largest) {
 		*class = class[-1];

@@ -1,8 +1,10 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * Slack for sizes that keep growing. A buffer that grows a little at every step never
- * fits where it was before, so each step would need new memory or a new view. Once that
- * is seen, its blocks are rounded up to the top of a geometric size class.
+ * Slack is extra room given to a block whose size keeps growing. A buffer that grows a little at
+ * every step never fits where it was before, so each step would need new memory or a new view.
+ *
+ * Sizes are grouped into classes, a few for each power of two. Once the requests in a class are
+ * seen to keep growing, they are rounded up to the top of the class.
  */
 #ifndef PINNED_POOL_SLACK_H
 #define PINNED_POOL_SLACK_H
@@ -14,15 +16,15 @@
 
 struct slack {
 	bool given; /* some live block may have slack */
-	unsigned int bits; /* a doubling has 2^bits classes */
+	unsigned int bits; /* each power of two is divided into 2^bits classes */
 	struct size_class {
 		size_t largest;
-		unsigned int rises; /* misses that were larger than all before */
-		unsigned int rests; /* requests since the latest that was */
+		unsigned int rises; /* requests that missed, and were the largest so far */
+		unsigned int rests; /* requests since the latest rise */
 	} classes[SLACK_CLASSES];
 };
 
-/* What a block of @size should be given. @missed: idle memory could not serve it. */
+/* Returns @size with any slack added. @missed says that idle memory could not serve it. */
 size_t slack_size(struct slack *slack, size_t size, bool missed);
 
 /* Forgets what has been seen growing. */

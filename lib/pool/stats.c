@@ -8,7 +8,7 @@ void pool_stats(struct pinned_pool *pool, struct pinned_stats *stats)
 	struct caches *caches = &pool->caches;
 	struct cache *cache;
 
-	/* Collecting would move idle memory, and so change where later blocks go. */
+	/* Only poll: streams_collect() moves idle memory, which changes where later blocks go. */
 	streams_poll(pool, &every_stream);
 	caches_wake(caches);
 	caches_fold(caches);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-/* Trimming: making clean all that can be without waiting for work, and releasing it. */
+/* Trimming: gathers all the memory that can be freed without waiting for work, and releases it. */
 #include "pool/streams.h"
 
 /* Time for a fence on an idle stream to pass. */
@@ -49,7 +49,7 @@ int pool_trim(struct pinned_pool *pool, size_t keep)
 	pool->was_short = false;
 	pool->views.made_bytes = 0;
 
-	/* A region goes whole or not at all, so get back what was to be kept of it. */
+	/* Regions are released whole, which may leave less than @keep. If so, grow back to it. */
 	keep = round_down(keep, supply->increments.unit);
 	if (!err && supply->reserved < keep)
 		pool_grow(pool, (struct demand){ .need = keep - supply->reserved });

@@ -4,7 +4,7 @@
 
 #include "pool/streams.h"
 
-/* What a walk of the structures finds, to hold against the counters. */
+/* Totals found by walking the structures, to compare with the pool's own counters. */
 struct census {
 	struct pinned_pool *pool;
 	bool alone;

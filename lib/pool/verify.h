@@ -7,8 +7,9 @@
 #include "pinned.h"
 
 /*
- * Checks a pool's invariants. -EFAULT, naming the first that does not hold. With @alone,
- * no other thread is using the pool, so more can be checked. Only debug builds have it.
+ * Checks a pool's invariants, and returns -EFAULT with a message that names the first broken one.
+ * Set @alone if no other thread is using the pool, so that more can be checked. Only debug builds
+ * have this function.
  */
 __attribute__((visibility("default"))) int pool_verify(struct pinned_pool *pool, bool alone);
 
