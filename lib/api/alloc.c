@@ -17,6 +17,7 @@ static __attribute__((noinline)) void block_discard(struct pinned_pool *pool, st
 	monitor_unlock(&pool->monitor);
 }
 
+/* Adds @amount to one of the thread's counts. Returns true if the pool may have a new peak. */
 static inline bool tally_passes(_Atomic int64_t *net, _Atomic int64_t *record, size_t amount)
 {
 	owner_add(net, (int64_t)amount);
@@ -38,7 +39,8 @@ static inline __attribute__((always_inline)) bool alloc_cached(struct pinned_poo
 		block_discard(pool, block);
 		return false;
 	}
-	__atomic_store_n(&block->requested, size, __ATOMIC_RELAXED); /* a walk may be reading it */
+	/* Atomic, since pinned_pool_walk() may be reading it on another thread. */
+	__atomic_store_n(&block->requested, size, __ATOMIC_RELAXED);
 	block->epoch = cache->epoch;
 	owner_add(&cache->allocs, 1);
 	peak = tally_passes(&cache->net.requested, &cache->record.requested, size);

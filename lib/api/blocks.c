@@ -54,8 +54,8 @@ int pinned_find(struct pinned_pool *pool, const void *ptr, void **base, size_t *
 }
 
 /*
- * Without the lock, only for a simple block. It writes field by field, since copying
- * a struct that was just built on the stack stalls for longer than the look-up takes.
+ * Needs the lock, unless the block is BLOCK_SIMPLE. It writes field by field, since copying a
+ * struct that was just built on the stack stalls the CPU for longer than the look-up takes.
  */
 static inline void block_describe(const struct block *block, void *data,
 				  struct pinned_block_info *info)

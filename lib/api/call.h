@@ -15,14 +15,14 @@ static inline int call_stream_open(struct pinned_pool *pool, CUstream handle, ui
 	CUcontext ctx = NULL, current = NULL;
 	int err = 0;
 
-	/* During exit no work can be queued any more, nor be asked about. */
+	/* Once the process is exiting, CUDA can neither queue work nor answer questions. */
 	if (!cuda_exiting())
 		err = pool->source->ops->context(pool->source, &ctx);
 	if (err || !ctx) {
 		*stream = (struct stream){ .handle = handle ?: CU_STREAM_LEGACY };
 		return err;
 	}
-	/* Host memory serves every device, so there a default stream is the caller's. */
+	/* Host memory serves every device, so take a default stream from the caller's context. */
 	if (!pool->on_device && stream_is_default(handle) && !cuda.ctx_current(&current) && current)
 		ctx = current;
 	return stream_open(stream, handle, ctx, quick_id);

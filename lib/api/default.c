@@ -2,7 +2,7 @@
 /* The process's default pools, and the allocator hooks that use them. */
 #include "pool/pool.h"
 
-/* The host's comes first. */
+/* The host's pool, followed by one for each device. */
 static _Atomic(struct pinned_pool *) defaults[1 + CUDA_MAX_DEVICES];
 
 int pinned_default_pool(int device, struct pinned_pool **result)

@@ -10,7 +10,7 @@ static __attribute__((noinline)) void free_overflow(struct pinned_pool *pool, st
 	monitor_unlock(&pool->monitor);
 }
 
-/* Frees a simple block, or returns NULL. */
+/* Marks the BLOCK_SIMPLE block at @ptr as idle, and returns it. NULL means: take the slow path. */
 static inline struct block *block_claim(struct pinned_pool *pool, const void *ptr)
 {
 	uintptr_t addr = (uintptr_t)ptr;
@@ -53,7 +53,10 @@ static __attribute__((noinline)) int free_slow(struct pinned_pool *pool, void *p
 	if (err)
 		return cuda_exiting() ? 0 : err;
 
-	/* The trace's lock keeps the row ahead of that of the address's next allocation. */
+	/*
+	 * Hold the trace's lock across the free. Otherwise another thread could allocate the same
+	 * address, and write its row before this one.
+	 */
 	traced = pool->trace.on;
 	if (traced)
 		pthread_mutex_lock(&pool->trace.lock);
@@ -76,10 +79,15 @@ int pinned_free(struct pinned_pool *pool, void *ptr)
 }
 
 /*
- * Comparing handles saves asking for the id. If the handle now names a new
- * stream, the block goes to the dead one's lane, which only a fence of the whole
- * context can end; that covers the new stream too, unless it is a peer's. While
- * streams compete for memory, a large block takes the slow path, which records an event.
+ * Whether a device block is being freed on the stream that it was allocated on, and so may go into
+ * the thread's cache.
+ *
+ * Comparing handles saves asking the driver for the stream's id. If the handle now names a new
+ * stream, the block goes to the destroyed stream's lane. Only a fence of the whole context frees it
+ * from there, and that covers the new stream too. It would not cover a stream of a peer GPU, so a
+ * pool with peers does compare ids.
+ *
+ * While pool->fences_owed is not 0, a large block takes the slow path, which records an event.
  */
 static inline bool block_stays_on(struct pinned_pool *pool, const struct block *block,
 				  CUstream handle)
