@@ -64,9 +64,14 @@ modules_add() {
 
 # Debian builds the disk's driver and file system as modules.
 stock_modules_add() {
-	modprobe -d "$kernel/root" -S "$release" -C /dev/null -a --show-depends \
-		virtio_pci virtio_blk crc32c_generic ext4 | awk '$1 == "insmod" { print $2 }' |
-		sort -u | xargs install -m 644 -t "$root/lib/modules/$release"
+	local list=(modprobe -d "$kernel/root" -S "$release" -C /dev/null --show-depends)
+
+	{
+		"${list[@]}" -a virtio_pci virtio_blk ext4
+		# Only older kernels have this one, and their ext4 needs it.
+		"${list[@]}" -q crc32c_generic || true
+	} | awk '$1 == "insmod" { print $2 }' | sort -u |
+		xargs install -m 644 -t "$root/lib/modules/$release"
 	find "$root/lib/modules/$release" -name '*.xz' -exec xz -d {} +
 	cp "$kernel/root/lib/modules/$release"/modules.{order,builtin,builtin.modinfo} \
 		"$root/lib/modules/$release"
