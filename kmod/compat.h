@@ -50,7 +50,10 @@ static inline void flush_dcache_folio(struct folio *folio)
 		flush_dcache_page(folio_page(folio, i));
 }
 
-/* Their thp_get_unmapped_area() aligns only DAX files, and an unaligned mapping is not huge. */
+/*
+ * On these kernels thp_get_unmapped_area() aligns only DAX files. A lease must be
+ * aligned too, or it would be mapped with small pages.
+ */
 static inline unsigned long pinned_get_unmapped_area(struct file *file, unsigned long addr,
 						     unsigned long len, unsigned long pgoff,
 						     unsigned long flags)

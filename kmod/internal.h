@@ -13,7 +13,8 @@
  * dirty   no longer in use, and waiting for a scrubber (a worker) to zero it
  *
  * A page joins the reserve dirty and leaves it dirty or free. The reserve keeps
- * one reference to it throughout; any other is a mapping, a pin or I/O.
+ * one reference to it throughout. Any other reference comes from a mapping, a
+ * pin or I/O.
  *
  * Lock order:
  *   node->resize_lock -> reserve->lock
@@ -58,7 +59,7 @@ struct pinned_page {
 	struct folio *folio;
 	struct pinned_node *node;
 	struct pinned_owner *owner; /* while leased or pinned */
-	struct pinned_user *user; /* until zeroed, so that dirty pages count against the quota */
+	struct pinned_user *user; /* kept until zeroed: dirty pages count against the quota */
 	unsigned long pinned_at; /* jiffies */
 	bool stuck; /* pinned for longer than reserve->wait, so requests no longer wait for it */
 };

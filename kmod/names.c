@@ -78,7 +78,7 @@ static int name_add(struct pinned_owner *owner, struct file *file, const char *t
 	return err;
 }
 
-/* Not even root may open a stranger's lease, whose creator could read what root puts in it. */
+/* Root gets no exception, since the lease's creator could read whatever root put in it. */
 static bool name_admits_caller(const struct pinned_name *name)
 {
 	return uid_eq(name->uid, current_fsuid()) || (name->mode == 0660 && in_group_p(name->gid));

@@ -138,8 +138,9 @@ void pinned_user_uncharge(struct pinned_page *page)
 
 /*
  * Guesses whether the lease is about to be closed. That usually happens soon after
- * its creator exits, once the children that inherited it have gone too. But a sealed
- * lease that outlives its creator was meant to, and a named one always stays.
+ * its creator exits, once the children that inherited it have gone too. But a lease is
+ * sealed in order to be shared, so a sealed one that outlives its creator is likely to
+ * stay. A named one always stays.
  */
 static bool owner_is_ending(struct pinned_owner *owner)
 {

@@ -24,7 +24,7 @@ static int scan_number(const char **s, u64 *value)
 	return 0;
 }
 
-/* The digits after a decimal point, in millionths. */
+/* Reads the digits after a decimal point, and returns them in millionths. */
 static u64 scan_fraction(const char **s)
 {
 	u64 millionths = 0, weight = 100000;
@@ -36,7 +36,7 @@ static u64 scan_fraction(const char **s)
 	return millionths;
 }
 
-/* Nothing, B, or one of K, M, G, T with an optional B or iB. Returns the shift. */
+/* Reads an optional unit: B, or K, M, G or T with an optional B or iB. Returns its log2. */
 static unsigned int scan_unit(const char **s)
 {
 	static const char units[] = "kmgt";
@@ -65,7 +65,10 @@ static int scan_size(const char **s, unsigned long *pages)
 		return err;
 	millionths = scan_fraction(s);
 	shift = scan_unit(s);
-	/* Less than a page, with no unit, is a mistake: a page count, or "4 G" cut at the space. */
+	/*
+	 * A number with no unit that is less than a page must be a mistake. It may be
+	 * a count of pages, or "4 G" that the kernel has cut at the space.
+	 */
 	if (!shift && (millionths || (whole && whole < PINNED_PAGE_SIZE)))
 		return -EINVAL;
 	if (whole >= BIT_ULL(60) >> shift)

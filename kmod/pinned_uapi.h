@@ -27,8 +27,8 @@
  * @size: bytes to hold at offset 0; 0 gives an empty lease
  * @node: NUMA node of the pages, or PINNED_NODE_ANY
  * @flags: zero
- * @available: out, also on ENOMEM and EDQUOT: bytes this caller could now get;
- *	with a @size of 0, also those that a request would wait for
+ * @available: set to the bytes that this caller could now get, even on ENOMEM and
+ *	EDQUOT. If @size is 0, that includes pages that a request would wait for
  * @reserved: zero
  */
 struct pinned_lease_args {
@@ -100,18 +100,21 @@ struct pinned_name_args {
 
 /*
  * On /dev/pinned: returns a new O_CLOEXEC lease, all or nothing.
- * ENOMEM: the reserve is short. EDQUOT: the user's quota is. EINVAL: a bad
- * argument, or a node that has no memory or is outside the caller's cpuset.
+ * ENOMEM: the reserve has too few pages.
+ * EDQUOT: the user's quota would be exceeded.
+ * EINVAL: a bad argument, or a node that has no memory or is outside the caller's cpuset.
  */
 #define PINNED_IOC_LEASE _IOWR(PINNED_IOC_MAGIC, 0x40, struct pinned_lease_args)
 
 /*
- * On a lease, by the process that created it, before it is sealed; else EPERM.
- * FILL puts pages in a hole or past the end, all or nothing: EEXIST if any of
- * the range is held, otherwise as for PINNED_IOC_LEASE. RELEASE takes the
- * range's pages out of every mapping and gives them back; holes are skipped.
- * SEAL forbids FILL and RELEASE for good, so that others can rely on the
- * pages; sealing twice is harmless.
+ * On a lease. These fail with EPERM unless the caller created the lease and has not
+ * sealed it, except that sealing a sealed lease does nothing.
+ *
+ * FILL puts pages in a hole or past the end, all or nothing. It fails with EEXIST
+ * if part of the range has pages, and otherwise as PINNED_IOC_LEASE does.
+ * RELEASE takes the range's pages out of every mapping and gives them back. It
+ * skips holes.
+ * SEAL forbids FILL and RELEASE for good, so that others can rely on the pages.
  */
 #define PINNED_IOC_FILL _IOWR(PINNED_IOC_MAGIC, 0x41, struct pinned_range_args)
 #define PINNED_IOC_RELEASE _IOW(PINNED_IOC_MAGIC, 0x42, struct pinned_range_args)

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 /*
- * Distributions backport mm changes, so a version number says nothing. Kbuild
- * compiles this once per feature, and defines HAVE_<feature> where it compiles.
+ * Finds out which calls the kernel has. Its version number would not tell, since
+ * distributions backport changes. Kbuild compiles this file once for each feature,
+ * and defines HAVE_<feature> if that succeeds.
  */
 #include <linux/mm.h>
 #include <linux/sysfs.h>

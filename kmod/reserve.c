@@ -8,13 +8,16 @@
 #include <linux/topology.h>
 #include <linux/vmstat.h>
 
-/* Reclaims and compacts, but fails rather than call the OOM killer. Never movable. */
+/*
+ * Reclaims and compacts, but fails rather than call the OOM killer. The pages are
+ * not movable, because they will be pinned for a long time.
+ */
 #define GFP_GROW (GFP_KERNEL | __GFP_RETRY_MAYFAIL | __GFP_NOMEMALLOC | __GFP_NOWARN)
 
 /*
- * Failing our own allocation is not enough: if we took the node's last pages,
- * the next process to fault would wake the OOM killer. So leave a sixteenth of
- * the node, but at least 64 MiB and at most 1 GiB, free or in the page cache.
+ * If we took the node's last pages, the next process to fault would wake the OOM
+ * killer. So leave a sixteenth of the node, but at least 64 MiB and at most 1 GiB,
+ * free or in the page cache.
  */
 static bool node_has_headroom(int id)
 {
@@ -65,7 +68,7 @@ bool pinned_page_is_poisoned(const struct pinned_page *page)
 
 void pinned_page_destroy(struct pinned_page *page)
 {
-	/* The page allocator would hand a large folio out again, poisoned or not. */
+	/* Leak a poisoned folio, since the page allocator would hand it out again. */
 	if (pinned_page_is_poisoned(page))
 		pr_warn("node %d: retiring a huge page with a memory error\n", page->node->id);
 	else
@@ -97,7 +100,7 @@ out:
 	return page;
 }
 
-/* Drops idle pages until the node is down to its target. */
+/* Returns free and dirty pages to the kernel until the node is down to its target. */
 void pinned_node_shed(struct pinned_node *node)
 {
 	struct pinned_page *page;

@@ -13,9 +13,10 @@
 #define PIN_POLL_BATCH 4096
 
 /*
- * The page is in no lease, so nobody can newly map it, and a reference can only
- * be copied from another. A speculative one (fast GUP, a PFN walker) is dropped
- * without touching the data. So once ours is the last, it stays the last.
+ * Once our reference is the only one, nobody can reach the data again. The page is
+ * in no lease, so it cannot be newly mapped, and there is no other reference to
+ * copy. The kernel may still take a speculative one (in get_user_pages_fast(), or
+ * when it scans physical memory), but drops that without touching the data.
  */
 static bool page_is_ours_alone(const struct pinned_page *page)
 {

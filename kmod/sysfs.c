@@ -136,7 +136,7 @@ static ssize_t user_quota_bytes_store(struct kobject *kobj, struct kobj_attribut
 
 static struct kobj_attribute user_quota_bytes_attr = __ATTR_RW(user_quota_bytes);
 
-/* The tables are in /proc: sysfs takes one value a file, and Secure Boot closes debugfs. */
+/* The tables are in /proc, since a sysfs file holds one value and Secure Boot disables debugfs. */
 static void *owners_start(struct seq_file *m, loff_t *pos)
 {
 	mutex_lock(&reserve->lock);

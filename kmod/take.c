@@ -11,7 +11,7 @@
 /* The kernel does not tell us when a pin drops or a process exits, so waiting requests poll. */
 #define RETRY_MS 4
 
-/* What @node could give once it is scrubbed, and @returning more pages are back. */
+/* How many pages @node could give once its dirty ones are zeroed and @returning more are back. */
 static unsigned long node_supply(const struct pinned_node *node, unsigned long returning)
 {
 	unsigned long idle = node->free + node->dirty + returning;
@@ -93,8 +93,8 @@ static bool request_is_behind_another(const struct pinned_request *req, struct p
 }
 
 /*
- * Are there enough zeroed pages? Pages on a far node stay slow, while zeroing is soon
- * over, so a @patient request waits for a near node that is still being scrubbed.
+ * Are there enough zeroed pages? A @patient request waits for a near node's pages to be
+ * zeroed rather than use a far node's: the wait is short, but far pages are always slower.
  */
 static bool request_ready(struct pinned_request *req, bool patient)
 {
