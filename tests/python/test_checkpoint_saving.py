@@ -4,10 +4,11 @@ import errno
 import itertools
 import json
 import os
+import queue
 import resource
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import fake
 import pinned
@@ -168,6 +169,31 @@ def test_the_tensors_are_let_go_before_they_are_written(tmp_path):
         del tensors
         assert storage.expired()
     future.result()
+
+
+def test_saves_that_wait_keep_their_order(tmp_path, monkeypatch):
+    seen, waiting, go = [], queue.Queue(), threading.Event()
+
+    def check(save):
+        if save not in seen:
+            seen.append(save)
+            waiting.put(save)
+        if save is seen[0]:
+            go.wait()
+
+    with ThreadPoolExecutor() as threads:
+        with writes_held():
+            first = save_async(state(1), tmp_path)
+            monkeypatch.setattr(saving.Save, "check", check)
+            calls = []
+            for seed in (2, 3):
+                calls.append(threads.submit(save_async, state(seed), tmp_path))
+                waiting.get()
+        first.result()
+        wait(calls, timeout=0.5)  # the third's chance to overtake the second
+        go.set()
+    assert [call.result().result() for call in calls] == [None, None]
+    assert_same(stock_load(tmp_path), state(3))
 
 
 def test_saves_land_in_order(tmp_path):
@@ -364,6 +390,21 @@ save(2)
     python("-c", SIGNAL_DURING_SAVE + code, tmp_path, save.__name__)
     assert stock_load(tmp_path)["a"].unique().tolist() == [1]
     assert_tidy(tmp_path)
+
+
+def test_a_save_that_waits_for_another_process_can_be_interrupted(tmp_path):
+    code = """
+import fcntl
+faulthandler.dump_traceback_later(15, exit=True)
+other = open(folder + "/.model.safetensors.draft", "w")
+fcntl.flock(other, fcntl.LOCK_EX)
+flock = fcntl.flock
+fcntl.flock = lambda *a: (handled.is_set() or signal.alarm(1), handled.set(), flock(*a))
+signal.signal(signal.SIGALRM, lambda *_: sys.exit(0))
+save(1)
+"""
+    python("-c", SIGNAL_DURING_SAVE + code, tmp_path, "as_file")
+    assert not (tmp_path / "model.safetensors").exists()
 
 
 @both_ways

@@ -5,6 +5,7 @@ Python runs signal handlers in the middle of the main thread's code. A handler t
 preemption, must wait for the save that it interrupted, which therefore has to go on without it.
 """
 
+import os
 import threading
 import traceback
 from collections.abc import Callable, Collection
@@ -82,3 +83,33 @@ class Save:
             self._future.set_result(None)
         finally:
             self.release()
+
+
+class _Turns:
+    """One save at a time, in the order of arrival. That bounds the staging, too."""
+
+    def __init__(self) -> None:
+        self._renew()
+        os.register_at_fork(after_in_child=self._renew)
+
+    def _renew(self) -> None:
+        self._line: list[Save] = []
+        self._moved = threading.Condition()
+
+    def _is_first(self, save: Save) -> bool:
+        with self._moved:
+            return self._moved.wait_for(lambda: self._line[0] is save, timeout=0.1)
+
+    def run(self, save: Save, work: Callable[[], None]) -> None:
+        self._line.append(save)
+        try:
+            while not self._is_first(save):
+                save.check()
+            work()
+        finally:
+            with self._moved:
+                self._line.remove(save)
+                self._moved.notify_all()
+
+
+turns = _Turns()

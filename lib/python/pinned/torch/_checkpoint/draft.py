@@ -11,7 +11,8 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Self
 
@@ -52,16 +53,26 @@ def files_remove(paths: Iterable[Path]) -> None:
             path.unlink()
 
 
-def _locked_open(path: Path) -> int:
+def _lock(fd: int, check: Callable[[], None]) -> None:
+    """Polls, since nothing could interrupt a wait in flock() on the save's own thread."""
+    while True:
+        try:
+            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            check()
+            time.sleep(0.01)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            return
+
+
+def _locked_open(path: Path, check: Callable[[], None]) -> int:
     """Waits for any save that has the file, which may rename or remove it meanwhile."""
     while True:
         fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
         try:
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX)
-            except OSError as error:
-                if error.errno not in _NO_LOCKS:
-                    raise
+            _lock(fd, check)
             with contextlib.suppress(FileNotFoundError):
                 if os.path.samestat(status := os.fstat(fd), os.lstat(path)):
                     os.set_blocking(fd, True)
@@ -79,9 +90,11 @@ class FileDraft:
     """A hidden file that becomes `path` at `commit()`, and is removed otherwise.
 
     Its name is fixed, so saves to one path take turns, and each reuses what a killed one left.
+    `check` is called during the wait for a turn, and may raise to end it.
     """
 
-    def __init__(self, path: Path, durable: bool) -> None:
+    def __init__(self, path: Path, durable: bool, check: Callable[[], None] = lambda: None) -> None:
+        self._check = check
         self._path = path
         self._durable = durable
         self.committed = False
@@ -95,7 +108,7 @@ class FileDraft:
         self._draft = path.with_name(f".{os.fsdecode(os.fsencode(path.name)[:_NAME_BYTES])}.draft")
 
     def __enter__(self) -> Self:
-        self.fd = _locked_open(self._draft)
+        self.fd = _locked_open(self._draft, self._check)
         if self._mode is not None:
             with contextlib.suppress(PermissionError):  # some file systems have no modes
                 os.fchmod(self.fd, stat.S_IMODE(self._mode) | 0o600)
@@ -136,7 +149,10 @@ def _strays_remove(folder: Path) -> None:
 class FolderDraft:
     """New shards, which `commit()` makes the folder's checkpoint by replacing its index."""
 
-    def __init__(self, folder: Path, names: list[str], durable: bool) -> None:
+    def __init__(
+        self, folder: Path, names: list[str], durable: bool, check: Callable[[], None]
+    ) -> None:
+        self._check = check
         self._folder = folder
         self._paths = [folder / name for name in names]
         self._durable = durable
@@ -145,7 +161,8 @@ class FolderDraft:
     def __enter__(self) -> Self:
         folder_make(self._folder, self._durable)
         with contextlib.ExitStack() as stack:
-            self._index = stack.enter_context(FileDraft(self._folder / INDEX, self._durable))
+            self._index = FileDraft(self._folder / INDEX, self._durable, self._check)
+            stack.enter_context(self._index)
             _strays_remove(self._folder)
             # Listed now, because the next save may begin as soon as the index is replaced.
             self._replaced = [

@@ -4,8 +4,7 @@
 import contextlib
 import itertools
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import torch
 from ... import _lib
 from ..._pool import default_pool
 from ..._transfers import Progress
-from .background import Save
+from .background import Save, turns
 from .draft import FileDraft, FolderDraft, shard_names
 from .header import header_make
 from .index import index_make
@@ -77,8 +76,8 @@ def save_file(
     """
     _tensors_check(tensors)
     parts = _file_parts(tensors, metadata)
-    draft = FileDraft(Path(os.fsdecode(filename)), durable)
     save = Save()
+    draft = FileDraft(Path(os.fsdecode(filename)), durable, save.check)
 
     def work() -> None:
         with _watched(save, progress, parts_size(parts)) as report, draft:
@@ -140,29 +139,6 @@ def _shards_write(
         draft.commit(index)
 
 
-class _Turns:
-    """One save at a time, which bounds the staging and keeps checkpoints in order."""
-
-    def __init__(self) -> None:
-        self.renew()
-        os.register_at_fork(after_in_child=self.renew)
-
-    def renew(self) -> None:
-        self._lock = threading.Lock()
-
-    def run(self, save: Save, work: Callable[[], None]) -> None:
-        lock = self._lock
-        while not lock.acquire(timeout=0.1):
-            save.check()
-        try:
-            work()
-        finally:
-            lock.release()
-
-
-_turns = _Turns()
-
-
 def save_async(
     tensors: Tensors,
     folder: str | os.PathLike[str],
@@ -190,10 +166,10 @@ def save_async(
     files = shard_names(len(groups))
     weight_map = {name: file for file, group in zip(files, groups, strict=True) for name in group}
     index = index_make(weight_map, sum(tensor.nbytes for tensor in tensors.values()))
-    draft = FolderDraft(Path(os.fsdecode(folder)).absolute(), files, durable)
+    save = Save()
+    draft = FolderDraft(Path(os.fsdecode(folder)).absolute(), files, durable, save.check)
     on_gpu = any(tensor.is_cuda for tensor in tensors.values())
     size = sum(map(parts_size, shards))
-    save = Save()
 
     def work() -> None:
         rounds = list(_rounds(shards, stageable(min(limit, _staging_room()) if on_gpu else limit)))
@@ -201,4 +177,4 @@ def save_async(
         with _watched(save, progress, size) as report:
             _shards_write(save, draft, index, rounds, report)
 
-    return save.run(lambda: _turns.run(save, work), tensors.values())
+    return save.run(lambda: turns.run(save, work), tensors.values())
