@@ -11,6 +11,12 @@
 
 #include "pool/pool.h"
 
+/*
+ * madvise() waits for the process's page faults, such as those of a background reserve. So memory
+ * is shown in steps of this size, until the pool first has to hide some.
+ */
+#define EARLY_STEP (256 * MIB)
+
 /* Sets the flag of every chunk from @first up to @end. Returns the bytes that changed. */
 static size_t chunks_set(const struct span *span, size_t first, size_t end, bool dumped)
 {
@@ -30,24 +36,38 @@ static size_t chunks_set(const struct span *span, size_t first, size_t end, bool
 
 static size_t view_set(struct view *view, bool dumped)
 {
-	if (view->dumped == dumped || !view->map.extents[0].span->dumped)
+	uintptr_t addr = view->map.addr;
+
+	if (view->dumped == dumped)
 		return 0;
 	view->dumped = dumped;
-	madvise((void *)view->map.addr, view->map.size, dumped ? MADV_DODUMP : MADV_DONTDUMP);
+	for (size_t i = 0; i < view->map.count; i++) {
+		const struct extent *extent = &view->map.extents[i];
+
+		if (extent->span->dumped)
+			madvise((void *)addr, extent->size, dumped ? MADV_DODUMP : MADV_DONTDUMP);
+		addr += extent->size;
+	}
 	return view->map.size;
 }
 
 void dump_show(struct pinned_pool *pool, const struct block *block)
 {
-	const struct heap_range *range = block->range;
-	const struct span *span = block->view ? NULL : range->span;
+	const struct span *span;
+	size_t start, end;
 
-	if (block->view)
+	if (block->view) {
 		pool->dumped += view_set(block->view, true);
-	else if (span->dumped)
-		pool->dumped += chunks_set(
-			span, (range->addr - span->addr) / DUMP_CHUNK,
-			howmany(range->addr + range->size - span->addr, DUMP_CHUNK), true);
+		return;
+	}
+	span = block->range->span;
+	if (!span->dumped)
+		return;
+	start = block->range->addr - span->addr;
+	end = start + block->range->size;
+	if (!pool->dump_was_cut)
+		end = MIN(round_up(end, EARLY_STEP), span->size);
+	pool->dumped += chunks_set(span, start / DUMP_CHUNK, howmany(end, DUMP_CHUNK), true);
 }
 
 /*
@@ -83,4 +103,5 @@ void dump_hide_idle(struct pinned_pool *pool)
 	list_for_each(view, &pool->views.idle, link)
 		view_set(view, false);
 	pool->dumped = busy;
+	pool->dump_was_cut = true;
 }

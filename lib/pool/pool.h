@@ -58,6 +58,7 @@ struct pinned_pool {
 
 	size_t high_water; /* the peak of pool_in_use() since the last trim */
 	size_t dumped; /* about how many bytes a core dump would include */
+	bool dump_was_cut; /* idle memory has been hidden from it at least once */
 	struct slack slack;
 	uint64_t last_miss; /* the id of the stream that last found no idle memory, or 0 */
 	size_t streams_kept; /* how many timelines the latest streams_collect() left */

@@ -41,11 +41,27 @@ static void a_reserve_is_left_out_until_it_is_used(void **state)
 {
 	struct pinned_pool *pool = host_pool("backend:thp");
 
-	assert_ok(pinned_reserve(pool, 256 * MIB, 0));
+	assert_ok(pinned_reserve(pool, GIB, 0));
 	assert_cmp(dumped(), ==, 0);
 	assert_dumped(block_new(pool, 100), 100);
 	assert_dumped(block_new(pool, 20 * MIB), 20 * MIB);
-	assert_cmp(dumped(), <=, 64 * MIB);
+	assert_cmp(dumped(), <=, 512 * MIB);
+	assert_ok(pinned_pool_destroy(pool));
+}
+
+/* Each change would wait for the faults of a reserve that is still running. */
+static void the_first_use_of_a_reserve_changes_the_dump_seldom(void **state)
+{
+	struct pinned_pool *pool = host_pool("backend:thp");
+	size_t before = 0, changes = 0;
+
+	assert_ok(pinned_reserve(pool, GIB, 0));
+	for (int i = 0; i < 32; i++) {
+		block_new(pool, 16 * MIB);
+		changes += dumped() != before;
+		before = dumped();
+	}
+	assert_cmp(changes, <=, 8);
 	assert_ok(pinned_pool_destroy(pool));
 }
 
@@ -88,6 +104,7 @@ int main(void)
 {
 	static const struct CMUnitTest tests[] = {
 		fake_test(a_reserve_is_left_out_until_it_is_used),
+		fake_test(the_first_use_of_a_reserve_changes_the_dump_seldom),
 		fake_test(a_freed_block_is_left_out_until_it_is_used_again),
 		fake_test(many_freed_blocks_and_their_views_are_left_out),
 	};
