@@ -112,12 +112,15 @@ bool io_pool_has_room(struct pinned_pool *pool, size_t size)
 	       free_bytes >= round_up(size, GROWTH_UNIT);
 }
 
-/* One growth for all the buffers takes a fraction of the time of one for each. */
+/*
+ * One growth for all the buffers takes a fraction of the time of one for each. Idle memory is used
+ * up first, or the pool would map and register this block a second time to include it.
+ */
 static void pool_grow_once(struct pinned_pool *pool, size_t size, unsigned int count)
 {
 	void *block;
 
-	if (count > 1 && pool_idle(pool) < size && io_pool_has_room(pool, count * size) &&
+	if (count > 1 && pool_idle(pool) < GROWTH_UNIT && io_pool_has_room(pool, count * size) &&
 	    !pinned_alloc(pool, count * size, &block))
 		pinned_free(pool, block);
 }
