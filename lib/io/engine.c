@@ -34,7 +34,7 @@ static int engine_create(struct pinned_pool *pool, struct pool_client **client)
 	engine->pool = pool;
 	engine->workers = workers_wanted(pool);
 	pthread_mutex_init(&engine->lock, NULL);
-	pthread_cond_init(&engine->staging.returned, NULL);
+	io_staging_init(engine);
 	list_init(&engine->flushes.files);
 	pthread_cond_init(&engine->flushes.ended, NULL);
 	io_queue_init(&engine->plain, engine);

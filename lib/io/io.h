@@ -242,6 +242,7 @@ struct io_staging {
 	struct io_buffer *idle;
 	pthread_cond_t returned;
 	size_t size; /* of each buffer */
+	size_t cached_job_size; /* how much of one a job uses when it reads the page cache */
 	uint64_t serial;
 	unsigned int count;
 	unsigned int reserved; /* as slots */
@@ -343,6 +344,7 @@ struct io_request {
 void io_rings_trim(struct io_rings *rings);
 void io_rings_run(struct io_job *job, struct io_request *requests);
 
+void io_staging_init(struct io_engine *engine);
 bool io_pool_has_room(struct pinned_pool *pool, size_t size);
 int io_staging_share(struct pinned_io *io);
 bool io_staging_reserve(struct pinned_io *io);

@@ -6,12 +6,12 @@
  */
 #include <errno.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/size.h"
 #include "io/io.h"
 
 #define MIN_BUFFER_SIZE (64 * KIB)
-#define CACHED_JOB_SIZE MIB
 #define STREAM_QUEUE_JOBS 640 /* about as many as a stream's queue holds */
 #define GROWTH_UNIT (2 * MIB)
 #define CAP_SHARE 4 /* staging takes at most a quarter of host_max */
@@ -238,16 +238,26 @@ static void batch_fit(struct pinned_io *io)
 }
 
 /*
- * The disk is faster with large jobs. Copies out of the page cache are faster with small ones,
- * since the part of the staging that they use then stays in the CPU's caches.
+ * Copies out of the page cache are much faster while the staging that they use stays in the CPU's
+ * cache, of which a quarter is taken to be ours. Beyond that, the GPU prefers larger copies.
  */
+void io_staging_init(struct io_engine *engine)
+{
+	long cache = sysconf(_SC_LEVEL3_CACHE_SIZE);
+	size_t per_buffer = MAX(cache, 0) / 4 / (2 * engine->workers);
+
+	pthread_cond_init(&engine->staging.returned, NULL);
+	engine->staging.cached_job_size = per_buffer >= 2 * MIB ? 2 * MIB : MIB;
+}
+
+/* The disk is fastest with the largest jobs. */
 static size_t fastest_job_size(const struct pinned_io *io)
 {
 	for (const struct io_file *file = io->files; file; file = file->next) {
 		if (!file->cached && file->bytes >= IO_SMALL)
 			return IO_BUFFER_SIZE;
 	}
-	return CACHED_JOB_SIZE;
+	return io->engine->staging.cached_job_size;
 }
 
 /* Submitting blocks while the stream's queue is full. Larger jobs are used if they avoid that. */
