@@ -118,10 +118,13 @@ static void pages_that_cannot_be_punched_out_are_reported_and_used_again(void **
 {
 	struct pinned_pool *pool = host_pool(NULL);
 
-	syscall_fail_from("fallocate", 1, EOPNOTSUPP);
 	for (int round = 0; round < 3; round++) {
+		syscall_fake_residence();
 		assert_ok(pinned_free(pool, block_new(pool, 64 * MIB)));
+		/* Only for the trim, as growing needs the call too before Linux 5.14. */
+		syscall_fail_from("fallocate", 1, EOPNOTSUPP);
 		assert_ok(pinned_trim(pool, 0));
+		syscalls_reset();
 		assert_cmp(os_usage().file_bytes, ==, 64 * MIB);
 		assert_cmp(stats_of(pool).reserved_bytes, ==, 64 * MIB);
 	}
