@@ -10,6 +10,9 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
+
+#include "sys/advice.h"
 
 #define CGROUP_ROOT "/sys/fs/cgroup"
 #define V1_CONTROLLERS "cpu,cpuset,hugetlb,memory,pids"
@@ -37,6 +40,8 @@ int host_setup(void **state)
 		assert_eventually(!system("rmmod pinned"));
 	for (int node = 0; node < NODES; node++)
 		hugetlb_resize(node, 0);
+	/* The tests expect huge pages, which need this setting where there is no MADV_COLLAPSE. */
+	assert_ok(text_write(SHMEM_ENABLED, madvise(NULL, 0, MADV_COLLAPSE) ? "advise" : "never"));
 	oom_kills = text_number("/proc/vmstat", "oom_kill ");
 	log_collect();
 	return 0;
@@ -142,6 +147,11 @@ void cgroup_set(const char *v1, const char *v2, const char *format, ...)
 	require(!err, "%s: %s", cgroup_file(cgroup, v1, v2), strerror(-err));
 }
 
+bool cgroup_has(const char *v1, const char *v2)
+{
+	return !access(cgroup_file(cgroup, v1, v2), F_OK);
+}
+
 long cgroup_get(const char *v1, const char *v2, const char *key)
 {
 	long value = text_number(cgroup_file(cgroup, v1, v2), key);
@@ -190,9 +200,30 @@ void cpuset_limit(const char *cpus, const char *nodes)
 	cgroup_set("cpuset.mems", "cpuset.mems", "%s", nodes);
 }
 
+static void filter_add(struct sock_filter *steps, unsigned short count)
+{
+	struct sock_fprog filter = { count, steps };
+
+	assert_system(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+	assert_system(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter));
+}
+
+void advice_forbid(int advice)
+{
+	struct sock_filter steps[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_madvise, 0, 3),
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, advice, 0, 1),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EINVAL),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+	};
+
+	filter_add(steps, ARRAY_SIZE(steps));
+}
+
 void syscalls_forbid(const int *numbers)
 {
-	assert_system(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
 	for (; *numbers >= 0; numbers++) {
 		struct sock_filter steps[] = {
 			BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
@@ -200,9 +231,8 @@ void syscalls_forbid(const int *numbers)
 			BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
 			BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
 		};
-		struct sock_fprog filter = { ARRAY_SIZE(steps), steps };
 
-		assert_system(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter));
+		filter_add(steps, ARRAY_SIZE(steps));
 	}
 }
 

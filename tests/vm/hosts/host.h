@@ -8,6 +8,8 @@
 #include "support/pools.h"
 #include "vm/selftests/guest.h"
 
+#define SHMEM_ENABLED "/sys/kernel/mm/transparent_hugepage/shmem_enabled"
+
 /* Starts with no module and no hugetlb pages; fails if the OOM killer ran. */
 #define host_test(name) cmocka_unit_test_setup_teardown(name, host_setup, host_teardown)
 int host_setup(void **state);
@@ -36,6 +38,7 @@ void cgroup_contain(void);
 /* These act on the caller's cgroup, and take the file's name in each version. */
 void cgroup_set(const char *v1, const char *v2, const char *format, ...)
 	__attribute__((format(printf, 3, 4)));
+bool cgroup_has(const char *v1, const char *v2);
 long cgroup_get(const char *v1, const char *v2, const char *key);
 
 /* Each of these descends first. */
@@ -44,6 +47,9 @@ void cpuset_limit(const char *cpus, const char *nodes);
 
 /* A seccomp filter that answers these system calls with EPERM. The list ends with -1. */
 void syscalls_forbid(const int *numbers);
+
+/* One that makes madvise() answer @advice as a kernel that predates it does. */
+void advice_forbid(int advice);
 
 void rlimit_set(int resource, size_t value);
 

@@ -24,6 +24,18 @@ static int file_create(size_t size)
 	return fd;
 }
 
+/* A refusal must come before the faulting: at the limit, any other allocation may be the last. */
+static void limit_expect_untouched(void)
+{
+	bool v1 = cgroup_version() == 1;
+
+	assert_cmp(cgroup_get("memory.failcnt", "memory.events", v1 ? "" : "max "), ==, 0);
+	/* Version 2 keeps a peak from Linux 5.19. */
+	if (cgroup_has("memory.max_usage_in_bytes", "memory.peak"))
+		assert_cmp(cgroup_get("memory.max_usage_in_bytes", "memory.peak", ""), <,
+			   LIMIT / 8);
+}
+
 static void limit_expect_refusal(void)
 {
 	const char *name = cgroup_version() == 1 ? "limit" : "memory.max";
@@ -36,7 +48,7 @@ static void limit_expect_refusal(void)
 	assert_error(pinned_shared_create(pool, 2 * LIMIT, &shared), ENOMEM, name);
 	if (!pinned_reserve(pool, 2 * LIMIT, PINNED_BACKGROUND))
 		assert_eventually(stats_of(pool).reserve_error == -ENOMEM);
-	assert_cmp(cgroup_get("memory.max_usage_in_bytes", "memory.peak", ""), <, LIMIT / 8);
+	limit_expect_untouched();
 	block_checked(pool, LIMIT / 2);
 }
 
@@ -248,10 +260,13 @@ static void hugetlb_that_counts_as_memory_is_refused(void **state)
 
 	if (cgroup_version() == 1)
 		test_skip("only version 2 can count hugetlb pages as memory");
+	if (system("grep -q memory_hugetlb_accounting /sys/kernel/cgroup/features"))
+		test_skip("hugetlb pages can count as memory from Linux 6.7");
 	assert_that(!mount(NULL, "/sys/fs/cgroup", NULL, MS_REMOUNT, "memory_hugetlb_accounting"));
 	backend_provide("hugetlb", LIMIT, 0);
 	memory_limit(LIMIT / 2);
 	assert_error(pinned_alloc(host_pool("node:0"), LIMIT, &block), ENOMEM, "memory.max");
+	limit_expect_untouched();
 	block_checked(host_pool("backend:hugetlb,node:0"), LIMIT / 4);
 	assert_that(!mount(NULL, "/sys/fs/cgroup", NULL, MS_REMOUNT, ""));
 }

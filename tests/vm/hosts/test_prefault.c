@@ -5,11 +5,22 @@
 #include <sys/mman.h>
 
 #include "host.h"
+#include "sys/advice.h"
 
 #define SIZE (16 * MIB)
 #define NODE_BITS 8UL
+#define PROGRAM "/build/tests/preload/contract lookup-12 exit_early"
 
 static const int kinds[] = { MAP_PRIVATE, MAP_SHARED };
+
+#define prefault_test(name) cmocka_unit_test_setup_teardown(name, prefault_setup, host_teardown)
+
+static int prefault_setup(void **state)
+{
+	if (madvise(NULL, 0, MADV_POPULATE_READ))
+		test_skip("pinned_prefault() needs Linux 5.14");
+	return host_setup(state);
+}
 
 static char *mapping_new(size_t size, int flags)
 {
@@ -93,6 +104,26 @@ static void hugetlb_pages_are_not_held_against_the_memory_limit(void **state)
 	}
 }
 
+/* The ordinary pages are more than the limit has left, but they are already there. */
+static void nothing_is_claimed_when_only_hugetlb_pages_are_absent(void **state)
+{
+	const size_t ordinary = 6 * SIZE;
+	char *memory, *tail;
+
+	backend_provide("hugetlb", SIZE, SIZE);
+	memory_limit(8 * SIZE);
+	memory = mapping_new(ordinary + SIZE + HUGE, MAP_PRIVATE);
+	memory += -(uintptr_t)memory % HUGE;
+	memset(memory, 1, ordinary);
+	tail = mmap(memory + ordinary, SIZE, PROT_READ | PROT_WRITE,
+		    MAP_PRIVATE | MAP_ANONYMOUS | MAP_HUGETLB | MAP_FIXED, -1, 0);
+	assert_that(tail != MAP_FAILED);
+
+	assert_ok(pinned_prefault(memory, ordinary + SIZE, NULL));
+	assert_cmp(backend_free_bytes("hugetlb"), ==, SIZE);
+	munmap(tail, SIZE);
+}
+
 static void a_limit_or_a_full_file_system_is_an_error(void **state)
 {
 	int fd = open("/dev/shm", O_TMPFILE | O_RDWR, 0600);
@@ -109,8 +140,7 @@ static void a_limit_or_a_full_file_system_is_an_error(void **state)
 /* With this setting, some kernels zero a huge page that is read before it is marked as filled. */
 static void a_second_reader_sees_the_bytes_with_shared_huge_pages_always_on(void **state)
 {
-	static const char setting[] = "/sys/kernel/mm/transparent_hugepage/shmem_enabled";
-	int fd = open(setting, O_WRONLY);
+	int fd = open(SHMEM_ENABLED, O_WRONLY);
 	char *memory, *again;
 
 	assert_cmp(pwrite(fd, "always", 6, 0), ==, 6);
@@ -122,15 +152,48 @@ static void a_second_reader_sees_the_bytes_with_shared_huge_pages_always_on(void
 	assert_that(again != MAP_FAILED && pattern_matches(again, SIZE, 1));
 }
 
+static long huge_pages_under_pinned_run(void)
+{
+	long before = text_number("/proc/vmstat", "thp_file_alloc ");
+
+	assert_cmp(system("pinned run " PROGRAM), ==, 0);
+	return text_number("/proc/vmstat", "thp_file_alloc ") - before;
+}
+
+/* Linux 5.14 to 6.0, after the command that `pinned doctor` gives there. */
+static void pinned_run_gets_huge_pages_without_madv_collapse(void **state)
+{
+	advice_forbid(MADV_COLLAPSE);
+	assert_ok(text_write(SHMEM_ENABLED, "advise"));
+	assert_cmp(huge_pages_under_pinned_run(), >=, SIZE / HUGE);
+	setenv("PINNED_CONF", "huge:off", 1);
+	assert_cmp(huge_pages_under_pinned_run(), ==, 0);
+}
+
+static void before_linux_5_14_pinned_run_leaves_allocations_to_the_driver(void **state)
+{
+	const char *report;
+
+	advice_forbid(MADV_POPULATE_READ);
+	assert_error(pinned_prefault(mapping_new(SIZE, MAP_SHARED), SIZE, NULL), EOPNOTSUPP,
+		     "5.14");
+	assert_cmp(system("pinned run --report " PROGRAM " 2>/tmp/report"), ==, 0);
+	report = text_read("/tmp/report");
+	require(strstr(report, "needs Linux 5.14") && !strstr(report, "ms, served"), "%s", report);
+}
+
 int main(void)
 {
 	static const struct CMUnitTest tests[] = {
-		host_test(absent_pages_go_to_the_gpus_node_and_no_policy_is_left),
-		host_test(a_policy_goes_before_the_gpus_node),
-		host_test(interleaved_pages_stay_interleaved),
-		host_test(hugetlb_pages_are_not_held_against_the_memory_limit),
-		host_test(a_limit_or_a_full_file_system_is_an_error),
-		host_test(a_second_reader_sees_the_bytes_with_shared_huge_pages_always_on),
+		prefault_test(absent_pages_go_to_the_gpus_node_and_no_policy_is_left),
+		prefault_test(a_policy_goes_before_the_gpus_node),
+		prefault_test(interleaved_pages_stay_interleaved),
+		prefault_test(hugetlb_pages_are_not_held_against_the_memory_limit),
+		prefault_test(nothing_is_claimed_when_only_hugetlb_pages_are_absent),
+		prefault_test(a_limit_or_a_full_file_system_is_an_error),
+		prefault_test(a_second_reader_sees_the_bytes_with_shared_huge_pages_always_on),
+		prefault_test(pinned_run_gets_huge_pages_without_madv_collapse),
+		host_test(before_linux_5_14_pinned_run_leaves_allocations_to_the_driver),
 	};
 
 	GROUP_RUN("prefault", tests);

@@ -11,6 +11,7 @@
 static void auto_takes_the_module_then_hugetlb_then_thp(void **state)
 {
 	struct pinned_pool *pool;
+	size_t descriptors = os_usage().descriptors;
 	void *first;
 
 	backend_provide("kmod", SIZE, 0);
@@ -31,6 +32,7 @@ static void auto_takes_the_module_then_hugetlb_then_thp(void **state)
 	assert_cmp(stats_of(pool).backend, ==, PINNED_BACKEND_THP);
 	assert_cmp(stats_of(pool).fallbacks, ==, PINNED_FALLBACK_KMOD | PINNED_FALLBACK_HUGETLB);
 	assert_in_range(log_count(PINNED_LOG_WARNING, ""), 1, 2);
+	assert_cmp(os_usage().descriptors, ==, descriptors + 3);
 
 	/* A fallback is not for good. */
 	assert_ok(pinned_free(pool, first));
