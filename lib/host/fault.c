@@ -2,7 +2,9 @@
 #include "host/fault.h"
 
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -24,6 +26,15 @@ static int file_allocate(const struct fault *fault, size_t at, size_t size)
 	return TEMP_FAILURE_RETRY(fallocate(fault->store->fd, 0, offset, (off_t)size)) ? errno : 0;
 }
 
+/*
+ * Has the kernel read @addr, as it does for a futex wait that ends at once. If there is no page to
+ * be had, the call fails, where a read of our own would raise SIGBUS.
+ */
+static void page_try_read(const char *addr)
+{
+	syscall(SYS_futex, addr, FUTEX_WAIT_PRIVATE, 1, &(struct timespec){ 0 }, NULL, 0);
+}
+
 static int range_populate(const struct fault *fault, size_t at, size_t size)
 {
 	bool allocates = fault->store && fault->store->kind != STORE_KMOD;
@@ -35,9 +46,12 @@ static int range_populate(const struct fault *fault, size_t at, size_t size)
 		return errno;
 
 	/*
-	 * Before Linux 5.14 there is no such advice. Give the file its pages first, so that
-	 * touching them cannot raise SIGBUS.
+	 * Before Linux 5.14 there is no such advice. Huge pages must then come from a read, since
+	 * fallocate() sees neither the mapping's MADV_HUGEPAGE nor, on hugetlbfs, its NUMA policy.
 	 */
+	for (size_t i = 0; allocates && i < size; i += HUGE_PAGE)
+		page_try_read(fault->addr + at + i);
+	/* Once the file has the remaining pages, touching them cannot raise SIGBUS. */
 	err = allocates ? file_allocate(fault, at, size) : 0;
 	for (size_t i = 0; !err && i < size; i += SMALL_PAGE)
 		(void)*(volatile const char *)(fault->addr + at + i);

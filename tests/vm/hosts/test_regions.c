@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 
 #include "host.h"
+#include "sys/advice.h"
 
 #define SIZE (16 * MIB)
 #define FOLDER "/tmp/regions"
@@ -29,7 +30,9 @@ static void home_provide(const char *home)
 	if (!strcmp(home, "hugetlb"))
 		folder_mount("hugetlbfs", "mode=1777");
 	else if (!strcmp(home, "tmpfs"))
-		folder_mount("tmpfs", "size=40M");
+		/* Without MADV_COLLAPSE, a tmpfs has huge pages only if it was mounted for them. */
+		folder_mount("tmpfs",
+			     madvise(NULL, 0, MADV_COLLAPSE) ? "size=40M,huge=advise" : "size=40M");
 }
 
 static int region_try(struct pinned_pool *pool, const char *name, size_t size, uint32_t flags,
@@ -168,6 +171,14 @@ static void a_region_lies_on_one_node_or_is_interleaved(void **state)
 	}
 }
 
+static void regions_are_placed_and_huge_with_the_calls_of_linux_5_10(void **state)
+{
+	advice_forbid(MADV_POPULATE_WRITE);
+	advice_forbid(MADV_COLLAPSE);
+	assert_ok(text_write(SHMEM_ENABLED, "advise"));
+	a_region_lies_on_one_node_or_is_interleaved(state);
+}
+
 static void child_of_the_group(void *unused)
 {
 	struct pinned_pool *pool;
@@ -283,6 +294,7 @@ int main(void)
 		host_test(racing_creators_share_one_region_that_outlives_them),
 		host_test(racing_creators_that_prefer_different_homes_share_one_region),
 		host_test(a_region_lies_on_one_node_or_is_interleaved),
+		host_test(regions_are_placed_and_huge_with_the_calls_of_linux_5_10),
 		host_test(another_user_s_region_is_an_error_unless_its_group_is_ours),
 		host_test(the_module_comes_first_but_hides_nothing),
 		host_test(a_folder_that_fills_up_gives_errors_and_no_signal),
