@@ -177,14 +177,23 @@ static void report_json(const struct doctor *doctor)
 	json_end(&json);
 }
 
+/* A `command` counts as one word, so that it can be copied from one line. */
+static int word_length(const char *text)
+{
+	bool quoted = false;
+	int length = 0;
+
+	for (; (unsigned char)text[length] > ' ' || (quoted && text[length] == ' '); length++)
+		quoted ^= text[length] == '`';
+	return length;
+}
+
 /* Wraps @text in the report's last column. Control characters count as spaces. */
 static void column_print(const char *text, int indent)
 {
 	for (int column = indent; *text;) {
-		int length = 0;
+		int length = word_length(text);
 
-		while ((unsigned char)text[length] > ' ')
-			length++;
 		if (length && column > indent && column + 1 + length > REPORT_WIDTH)
 			column = printf("\n%*s", indent, "") - 1;
 		if (length)

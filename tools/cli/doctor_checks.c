@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/utsname.h>
@@ -16,11 +17,13 @@
 #include "doctor.h"
 #include "gpu.h"
 #include "module.h"
+#include "sys/advice.h"
 #include "sys/limits.h"
 #include "sys/sysfile.h"
 
 #define LOW_MEMORY (256 * MIB)
 #define FEW_DESCRIPTORS 64
+#define SHMEM_ENABLED "/sys/kernel/mm/transparent_hugepage/shmem_enabled"
 
 struct machine {
 	struct settings settings;
@@ -127,7 +130,9 @@ static void module_check(struct doctor *doctor)
 	module_nodes_read(&nodes);
 	if (!nodes.count) {
 		check_flag(
-			check_add(doctor, "module", "not loaded (it is optional)"), VERDICT_NOTE,
+			check_add(doctor, "module",
+				  "not loaded (it is optional, and needs Linux 5.10 or later)"),
+			VERDICT_NOTE,
 			"for pages that are zeroed ahead of time, run `modprobe pinned` and `pinned reserve SIZE` as root");
 		return;
 	}
@@ -159,19 +164,32 @@ static void hugetlb_check(struct doctor *doctor, const struct machine *machine)
 			   "backend:hugetlb needs free pages: sysctl vm.nr_hugepages=N");
 }
 
-static void huge_check(struct doctor *doctor)
+/* Without MADV_COLLAPSE (Linux 6.1), shared memory gets huge pages only if @mode allows them. */
+static bool shmem_mode_is_in_the_way(const char *mode)
 {
+	return !strcmp(mode, "deny") || (!strcmp(mode, "never") && madvise(NULL, 0, MADV_COLLAPSE));
+}
+
+static void huge_check(struct doctor *doctor, const struct settings *settings)
+{
+	bool required =
+		settings->huge == SETTING_REQUIRE || settings->backend == PINNED_BACKEND_THP;
 	char text[128], mode[32] = "unavailable";
 	struct utsname system;
 	struct check *check;
 
 	uname(&system);
-	if (sysfile_read(text, sizeof(text), "/sys/kernel/mm/transparent_hugepage/shmem_enabled") &&
-	    strchr(text, '['))
+	if (sysfile_read(text, sizeof(text), SHMEM_ENABLED) && strchr(text, '['))
 		sscanf(strchr(text, '['), "[%31[^]]", mode);
 	check = check_add(doctor, "huge pages", "Linux %s, shmem_enabled is %s", system.release,
 			  mode);
-	check_fallback(doctor, check, PINNED_FALLBACK_HUGE, VERDICT_WARNING);
+	if ((check_fallback(doctor, check, PINNED_FALLBACK_HUGE, VERDICT_WARNING) ||
+	     (required && doctor->host.err)) &&
+	    shmem_mode_is_in_the_way(mode))
+		check_flag(
+			check, VERDICT_WARNING,
+			"only small pages are to be had, which are slower to get. For huge ones, run as root: `echo advise > " SHMEM_ENABLED
+			"`");
 }
 
 static void numa_check(struct doctor *doctor, const struct topology *topology)
@@ -263,9 +281,12 @@ static void host_pool_check(struct doctor *doctor)
 		snprintf(node, sizeof(node), "on node %d", stats->node);
 	check_add(doctor, "host pool", "backend %s, pages of %s, %s, %s",
 		  pinned_backend_name(stats->backend), SIZE_TEXT(stats->page_size), node,
-		  stats->registered ? "registered with CUDA" :
-		  stats->locked	    ? "locked but not registered" :
-				      "neither registered nor locked");
+		  stats->registered ?
+			  (stats->locked ?
+				   "registered with CUDA" :
+				   "registered with CUDA, which does not lock it for this GPU") :
+		  stats->locked ? "locked but not registered" :
+				  "neither registered nor locked");
 }
 
 static void device_pool_check(struct doctor *doctor)
@@ -296,7 +317,7 @@ void doctor_check(struct doctor *doctor)
 	driver_check(doctor, &machine);
 	module_check(doctor);
 	hugetlb_check(doctor, &machine);
-	huge_check(doctor);
+	huge_check(doctor, &machine.settings);
 	numa_check(doctor, &machine.topology);
 	cpus_check(doctor, &machine);
 	memory_check(doctor, &machine);

@@ -11,9 +11,10 @@ else
 fi
 disk_mount
 
+run doctor test-doctor
 for suite in numa prefault regions reserves limits; do
 	run $suite test_$suite
 done
 # With two nodes, the preload opens the driver a second time, through its own dlsym().
-run prefault-preload sh -c 'pinned run --report /build/tests/preload/contract lookup-12 exit_early 2>&1 |
-	grep "ms, served"'
+[ "$KERNEL" = oldest ] || run prefault-preload sh -c '
+	pinned run --report /build/tests/preload/contract lookup-12 exit_early 2>&1 | grep "ms, served"'
