@@ -261,7 +261,8 @@ static int extent_fill(struct vmm *vmm, const struct extent *extent, size_t piec
 	int err = 0;
 
 	while (made < extent->size) {
-		size_t size = MIN(piece, extent->size - made);
+		size_t left = extent->size - made;
+		size_t size = left < piece + piece / 2 ? left : piece;
 
 		err = DRIVER(vmm,
 			     mem_create(piece_handle(extent->span, extent->addr + made), size,

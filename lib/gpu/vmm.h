@@ -38,7 +38,8 @@ int vmm_grant(struct vmm *vmm, int device, const struct extent *extents, size_t 
 uintptr_t vmm_next_address(struct vmm *vmm);
 
 /*
- * @size and @piece are multiples of the grain, and the last piece may be smaller. With @apart, the
+ * @size and @piece are multiples of the grain, and the last piece takes the rest, up to half a
+ * piece extra, since a small one would cost the driver as much as a large one. With @apart, the
  * memory is mapped at the top of the free addresses, away from the rest.
  */
 int vmm_grow(struct vmm *vmm, size_t size, size_t piece, bool apart, struct extent *extent);
