@@ -29,7 +29,7 @@ TITLE = "Time that whole jobs take (shorter is better)"
 WIDTH, MARGIN, HEADER, JOB_HEIGHT = 880, 20, 84, 56
 BARS_LEFT, BARS_WIDTH, BAR_HEIGHT, BAR_PITCH = 290, 330, 11, 15
 KINDS = {"stock": "stock", "tuned": "tuned stock", "ours": "libpinned"}
-NOISE = 1.05  # a smaller difference is called none
+NOISE = 1.1  # a smaller difference is called none
 STYLE = """
 text{font:13px Helvetica,Arial,sans-serif;fill:#1f2328}
 .title{font-size:16px}.title,.strong{font-weight:bold}.small{font-size:12px}.end{text-anchor:end}
