@@ -17,8 +17,9 @@ static const char help[] =
 	"  --node N  change only this node\n"
 	"  --json    print the result as one JSON object\n\n"
 	"Needs root, and lasts until the next boot; /etc/modprobe.d/pinned.conf has the size\n"
-	"at boot. SIZE is rounded up to 2 MiB. A shrink completes as leases end. A grow that\n"
-	"falls short keeps what it got, and the exit status is 1.\n";
+	"at boot. SIZE is rounded up to 2 MiB. Pages that programs hold leave the reserve only\n"
+	"when they are given back. If too little memory is free, the reserve keeps what it\n"
+	"got, and the exit status is 1.\n";
 
 static int size_write(int id, size_t size)
 {
