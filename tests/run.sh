@@ -4,20 +4,15 @@
 # Runs every item, whatever becomes of the others, and ends with
 # "NAME: N passed, N failed, N skipped". Fails if anything failed.
 #
-#   run.sh programs NAME PROGRAM...  each prints cmocka's report or a line of counts
-#   run.sh pytest NAME COMMAND...    one pytest command line
-#   run.sh suites NAME TARGET...     make targets that end with a line of counts
-#   run.sh checks NAME TARGET...     make targets that count as one test each
+#   run.sh [-jN] programs NAME PROGRAM...  each prints cmocka's report or a line of counts
+#   run.sh [-jN] suites NAME TARGET...     make targets that end with a line of counts
+#   run.sh [-jN] checks NAME TARGET...     make targets that count as one test each
+#   run.sh pytest NAME COMMAND...          one pytest command line
 #
+# -jN runs N items at a time, and prints the output of each in one piece when it ends.
 # A crash, a time-out, a build error or a missing report counts as a failure.
+# shellcheck disable=SC2317 # functions are called by their mode's name
 set -uo pipefail
-
-mode=$1 name=$2
-shift 2
-passed=0 failed=0 skipped=0
-failures=()
-log=$(mktemp)
-trap 'rm -f "$log"' EXIT
 
 count_cmocka() {
 	awk '/^\[ RUN      \]/ { started++; open = 1 }
@@ -26,14 +21,14 @@ count_cmocka() {
 	     END { if (started) print ok + 0, started - ok - skipped, skipped + 0 }' "$log"
 }
 
-count_line() {
+count_suites() {
 	tr -d '\r' <"$log" |
 		sed -nE 's/^([^ ]+: )?([0-9]+) passed, ([0-9]+) failed, ([0-9]+) skipped$/\2 \3 \4/p' |
 		tail -n 1
 }
 
-count_program() {
-	count_line | grep . || count_cmocka
+count_programs() {
+	count_suites | grep . || count_cmocka
 }
 
 count_pytest() {
@@ -43,47 +38,27 @@ count_pytest() {
 			     n["skipped"] + n["xfailed"] }'
 }
 
-# Usage: tally ITEM STATUS [PASSED FAILED SKIPPED]
+count_checks() {
+	echo $((!status)) 0 0
+}
+
+# Usage: tally ITEM [PASSED FAILED SKIPPED]
+# Records the counts and, if the item failed, why.
 tally() {
-	local item=$1 status=$2 bad=${4:-0} why
+	local bad=${3:-0} why=
 
 	if ((status == 124)); then
 		why="timed out"
 	elif ((status)); then
 		why="exit status $status"
-	elif (($# < 3)); then
+	elif (($# < 2)); then
 		why="reported no tests"
 	elif ((bad)); then
 		why="$bad failed"
 	fi
-	if [[ -v why ]]; then
-		failures+=("$item ($why)")
-		((bad)) || bad=1
-	fi
-	((passed += ${3:-0}, failed += bad, skipped += ${5:-0}))
-	[[ ! -v why ]]
-}
-
-# Usage: tally_log ITEM STATUS COUNTER
-tally_log() {
-	local counts
-
-	read -ra counts < <("$3")
-	tally "$1" "$2" "${counts[@]}"
-}
-
-# Shows all the output of a failing program, and only the findings of a passing one.
-run_program() {
-	local start=$SECONDS
-
-	timeout -k 10 "${TEST_TIMEOUT:-600}" tests/fixed-layout.sh "$1" >"$log" 2>&1 </dev/null
-	if tally_log "$1" $? count_program; then
-		echo "ok   $1 ($((SECONDS - start)) s)"
-		grep -E '^(note|skipped): ' "$log" | sed 's/^/       /'
-	else
-		cat "$log"
-		echo "FAIL $1"
-	fi
+	[[ -z $why ]] || ((bad)) || bad=1
+	echo "${2:-0} $bad ${4:-0} $1${why:+ ($why)}" >>"$work/results"
+	((!bad))
 }
 
 # In the foreground, Ctrl-C and sudo's prompt work, but a time-out spares the command's children.
@@ -94,36 +69,89 @@ run_logged() {
 	timeout "${foreground[@]}" -k 10 "${SUITE_TIMEOUT:-3600}" "$@" 2>&1 </dev/null | tee "$log"
 }
 
+# Shows all the output of a failing program, and only the findings of a passing one.
+run_programs() {
+	timeout -k 10 "${TEST_TIMEOUT:-600}" tests/fixed-layout.sh "$1" >"$log" 2>&1 </dev/null
+	status=$?
+	if tally_log "$1"; then
+		echo "ok   $1 ($SECONDS s)"
+		grep -E '^(note|skipped): ' "$log" | sed 's/^/       /'
+	else
+		cat "$log"
+		echo "FAIL $1"
+	fi
+}
+
 run_target() {
 	echo "== $1"
 	run_logged "${MAKE:-make}" --no-print-directory "$1"
+	status=$?
+	tally_log "$1"
+	((jobs == 1)) || echo "== $1 took $SECONDS s"
 }
 
+tally_log() {
+	local counts
+
+	read -ra counts < <("count_$mode")
+	tally "$1" "${counts[@]}"
+}
+
+run_item() {
+	local run=run_target
+
+	log=$(mktemp -p "$work")
+	[[ $mode != programs ]] || run=run_programs
+	if ((jobs == 1)); then
+		"$run" "$1"
+	else
+		"$run" "$1" >"$log.shown"
+		flock "$work" cat "$log.shown"
+	fi
+}
+
+# Usage: summary NAME ITEMS
+summary() {
+	awk -v name="${1:+$1: }" -v items="$2" '
+		{ passed += $1; failed += $2; skipped += $3 }
+		$2 { sub(/^[0-9]+ [0-9]+ [0-9]+ /, ""); print "FAILED: " $0 }
+		END {
+			if (NR < items) print "FAILED: " items - NR " did not finish"
+			failed += items - NR
+			printf "%s%d passed, %d failed, %d skipped\n", name, passed, failed, skipped
+			exit failed > 0
+		}' "$work/results"
+}
+
+# xargs calls this script again for each item.
+if [[ $1 == --item ]]; then
+	work=$2 jobs=$3 mode=$4
+	run_item "$5"
+	exit 0
+fi
+
+jobs=1
+[[ $1 != -j* ]] || { jobs=${1#-j} && shift; }
+mode=$1 name=$2
+shift 2
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+touch "$work/results"
+
 case $mode in
-programs)
-	for program; do run_program "$program"; done
+programs | suites | checks)
+	(($#)) && printf '%s\0' "$@" | xargs -0 -n 1 -P "$jobs" "$0" --item "$work" "$jobs" "$mode"
+	summary "$name" $#
 	;;
 pytest)
+	log=$work/log
 	run_logged "$@"
-	tally_log pytest $? count_pytest
-	;;
-suites)
-	for target; do
-		run_target "$target"
-		tally_log "$target" $? count_line
-	done
-	;;
-checks)
-	for target; do
-		if run_target "$target"; then tally "$target" 0 1; else tally "$target" $?; fi
-	done
+	status=$?
+	tally_log pytest
+	summary "$name" 1
 	;;
 *)
 	echo "run.sh: unknown mode $mode" >&2
 	exit 2
 	;;
 esac
-
-((failed)) && printf 'FAILED: %s\n' "${failures[@]}"
-echo "${name:+$name: }$passed passed, $failed failed, $skipped skipped"
-((!failed))
