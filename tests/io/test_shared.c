@@ -213,13 +213,15 @@ static void endless_writer(void *arg)
 	}
 }
 
+/* Leaves out the folders of other tests, which may be running now. */
 static size_t shm_files(void)
 {
 	DIR *dir = opendir("/dev/shm");
 	size_t count = 0;
 
 	for (struct dirent *entry; dir && (entry = readdir(dir));)
-		count += !!strstr(entry->d_name, "pinned");
+		count += strstr(entry->d_name, "pinned") &&
+			 !strstr(entry->d_name, "libpinned-test-");
 	if (dir)
 		closedir(dir);
 	return count;

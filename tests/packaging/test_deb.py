@@ -13,6 +13,7 @@ BASE = ["dkms", "linux-headers-amd64", "linux-headers-6.12-amd64"]
 BASE += ["systemd-standalone-sysusers", "pkgconf"]
 ROOT = HERE / "root.sh"
 CAP_SYS_MODULE = 16
+CACHES = {"__pycache__", ".hypothesis", ".mypy_cache", ".pytest_cache", ".ruff_cache"}
 
 # The records of apt and dpkg, what depmod writes, and the key that DKMS signs all modules with.
 BOOKKEEPING = ["tmp/*", "var/cache/*", "var/log/*", "var/lib/apt/*", "var/lib/dpkg/*"]
@@ -20,8 +21,10 @@ BOOKKEEPING += ["usr/lib/modules/*/modules.*", "var/lib/dkms/mok.*", "etc/*-", "
 
 
 def sources():
+    """Leaves out the caches that suites beside this one write."""
     folders = [TOP / name for name in ("Documentation", "kmod", "lib", "tools")]
-    return {*TOP.iterdir(), *(path for folder in folders for path in folder.rglob("*"))}
+    paths = {*TOP.iterdir(), *(path for folder in folders for path in folder.rglob("*"))}
+    return {path for path in paths if not CACHES & set(path.parts)}
 
 
 class Root:

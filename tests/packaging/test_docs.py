@@ -2,6 +2,7 @@
 """The manual's C examples build and run, and its links lead somewhere."""
 
 import re
+import tempfile
 import textwrap
 from urllib.parse import unquote
 
@@ -45,7 +46,9 @@ def test_example(tmp_path, code):
     flags = ["-Wall", "-Werror", *(f"-I{folder}" for folder in folders)]
     libraries = [BUILD / "libpinned.so", FAKE_CUDA / "libcuda.so.1"]
     run("cc", *flags, "example.c", "-o", "example", *libraries, cwd=tmp_path)
-    run("timeout", "60", "./example", cwd=tmp_path, LD_LIBRARY_PATH=f"{BUILD}:{FAKE_CUDA}")
+    with tempfile.TemporaryDirectory(dir="/dev/shm", prefix="libpinned-test-") as regions:
+        env = {"LD_LIBRARY_PATH": f"{BUILD}:{FAKE_CUDA}", "PINNED_CONF": f"region_dir:{regions}"}
+        run("timeout", "60", "./example", cwd=tmp_path, **env)
 
 
 def prose(path):

@@ -47,6 +47,6 @@ def snippets():
 
 
 @pytest.mark.parametrize("code", list(snippets()))
-def test_code_in_the_documentation(code, tmp_path, monkeypatch):
+def test_code_in_the_documentation(code, tmp_path, monkeypatch, region_dir):
     monkeypatch.chdir(tmp_path)
     assert python("-c", code + "print('finished')").endswith("finished\n")
