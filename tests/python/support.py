@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forker
+
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
@@ -47,13 +49,19 @@ def isolated(test=None, **variables):
 
     @functools.wraps(test)
     def run(**arguments):
-        file = Path(sys.modules[test.__module__].__file__)
+        module = sys.modules[test.__module__]
+        file = Path(module.__file__)
         call = f"{file.stem}.{test.__name__}.__wrapped__(**{arguments!r})"
         on_hang = (
             f"import faulthandler; faulthandler.dump_traceback_later({TIMEOUT - 5}, exit=True)"
         )
         code = f"{on_hang}; from pathlib import PosixPath; import {file.stem}; {call}"
-        python("-c", code, env=environment(file.parent, **variables))
+        env = environment(file.parent, **variables)
+        if hasattr(module, "torch"):
+            status, output = forker.run(code, env)
+            assert status == 0, output[-6000:]
+        else:
+            python("-c", code, env=env)
 
     return run
 
