@@ -8,6 +8,13 @@ set -uo pipefail
 work=$BUILD/vm
 results=$work/results
 
+# The emulator runs x86's string instructions one element at a time, and AVX slowly. Without
+# them (112 is the kernel's number for "rep_good"), clearing and copying pages is several times
+# as fast, and that is most of what the guests do.
+CPU=max,la57=off,erms=off,fsrm=off,avx=off,avx2=off
+KERNEL_OPTIONS=(console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off no_timer_check
+	cryptomgr.notests clearcpuid=112)
+
 guest_pack() {
 	local plan=$1 kernel=$2 dir=$3
 
@@ -31,12 +38,12 @@ guest_boot() {
 	bench) node_mib=3072 ;;
 	esac
 	timeout --foreground 2400 qemu-system-x86_64 -nodefaults -display none -no-reboot \
-		-accel tcg -cpu max,la57=off -nic none -smp 4,sockets=2,cores=2 -m $((2 * node_mib)) \
+		-accel tcg -cpu "$CPU" -nic none -smp 4,sockets=2,cores=2 -m $((2 * node_mib)) \
 		-object "memory-backend-ram,id=m0,size=${node_mib}M" -numa node,memdev=m0,cpus=0-1 \
 		-object "memory-backend-ram,id=m1,size=${node_mib}M" -numa node,memdev=m1,cpus=2-3 \
 		-drive "file=$dir/disk,format=raw,if=virtio,cache=unsafe" \
 		-kernel "$(tests/vm/kernels.sh "$kernel")/vmlinuz" -initrd "$dir/initrd" \
-		-append 'console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off no_timer_check' \
+		-append "${KERNEL_OPTIONS[*]}" \
 		-serial "file:$dir/kernel.log" -serial stdio </dev/null
 }
 
