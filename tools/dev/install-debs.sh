@@ -9,11 +9,10 @@ if ! command -v dpkg-query >/dev/null; then
 	exit 0
 fi
 
+installed=$(dpkg-query -W -f '${Package} ${db:Status-Status}\n' "$@" 2>/dev/null || true)
 missing=()
 for package in "$@"; do
-	if ! dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null | grep -qx installed; then
-		missing+=("$package")
-	fi
+	[[ $'\n'$installed == *$'\n'"$package installed"* ]] || missing+=("$package")
 done
 ((${#missing[@]})) || exit 0
 
