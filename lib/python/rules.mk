@@ -31,10 +31,20 @@ wheel: setup-build
 	@rm -rf $(BUILD)/wheel
 	$(VENV)/bin/hatchling build -t wheel -d $(BUILD)/wheel
 
-python-site: wheel
+# Touched when a file that goes into the wheel changes, comes or goes.
+$(BUILD)/wheel-sources: FORCE
+	@mkdir -p $(@D)
+	@sum=$$(find Makefile pyproject.toml LICENSE Documentation/python.md lib kmod tools -type f \
+		! -path '*/__pycache__/*' -print0 | sort -z | xargs -0 cksum | cksum); \
+		[ "$$(cat $@ 2>/dev/null)" = "$$sum" ] || echo "$$sum" >$@
+
+python-site: $(PY_SITE)/.installed
+$(PY_SITE)/.installed: $(BUILD)/wheel-sources
+	@$(MAKE) -s wheel
 	@rm -rf $(PY_SITE)
 	@$(VENV)/bin/pip install -q --disable-pip-version-check --no-deps --no-index \
 		--root-user-action=ignore --target $(PY_SITE) $(BUILD)/wheel/*.whl
+	@touch $@
 
 $(BUILD)/fake-cuda/runtime.so: $(BUILD)/tests/python/fake_runtime.o | fake-cuda
 	$(LINK) -shared -o $@ $< $(FAKE_CUDA)
