@@ -5,6 +5,8 @@
 #   PLAIN_PROGRAMS  executables that it runs in the plain build only
 #   TEST_HELPERS    other files to build first
 #   TEST_SUITES     make targets that end with "NAME: N passed, N failed, N skipped"
+#   TEST_SHARED     targets that several suites need. `make test` makes them first, because it
+#                   runs suites side by side, and two of them must not write the same file.
 #
 # $(BUILD)/tests/DIR/test_NAME is made from tests/DIR/test_NAME.c, any objects added as its
 # prerequisites, tests/support, cmocka, the shipped library and $(TEST_LDLIBS). Programs run
@@ -18,10 +20,12 @@ TEST_ENV = BUILD=$(BUILD) LD_LIBRARY_PATH=$(abspath $(BUILD))/fake-cuda \
 	UBSAN_OPTIONS=print_stacktrace=1 \
 	TSAN_OPTIONS=allocator_may_return_null=1:die_after_fork=0:halt_on_error=1
 RUN_TESTS = MAKE='$(MAKE)' tests/run.sh
+WITH_ASAN = BUILD=$(BUILD)/asan SANITIZE=address,undefined
 # Add to TEST_LDLIBS to call the fake driver directly.
 WITH_FAKE = $(BUILD)/fake-cuda/libcuda.so.1
 
-.PHONY: test test-lib test-plain test-asan test-tsan test-programs run-programs coverage fake-cuda
+.PHONY: test test-shared test-lib test-plain test-asan test-tsan test-programs \
+	run-programs coverage fake-cuda
 .PRECIOUS: $(BUILD)/%.o
 
 $(BUILD)/tests/%.o: BASE_CPPFLAGS += $(TEST_CPPFLAGS)
@@ -33,8 +37,15 @@ $(TEST_SUPPORT): $(patsubst %.c,$(BUILD)/%.o,$(wildcard tests/support/*.c))
 $(BUILD)/tests/%: $(BUILD)/tests/%.o $(TEST_SUPPORT) $(LIB_SHARED) | fake-cuda
 	$(LINK) -o $@ $(filter %.o,$^) $(filter %.a,$^) $(LINK_SHARED) $(TEST_LDLIBS) -lcmocka -lnuma -ldl
 
+# The longest suites start first. If a shared build fails, each suite that needs it says so.
 test: setup
-	@$(RUN_TESTS) suites '' lint test-lib test-python $(TEST_SUITES) test-kmod test-packaging
+	-@$(MAKE) -s -k test-shared
+	@$(RUN_TESTS) -j2 suites '' test-kmod test-python test-lib lint test-packaging $(TEST_SUITES)
+
+test-shared:
+	@$(MAKE) -s -k -j$(JOBS) all
+	@$(MAKE) -s -k -j$(JOBS) test-programs
+	@$(MAKE) -s -k $(TEST_SHARED)
 
 test-lib:
 	@$(RUN_TESTS) suites lib test-plain test-asan test-tsan
@@ -42,7 +53,7 @@ test-lib:
 test-plain:
 	@$(MAKE) -s run-programs VARIANT=plain
 test-asan:
-	@$(MAKE) -s run-programs VARIANT=asan BUILD=$(BUILD)/asan SANITIZE=address,undefined
+	@$(MAKE) -s run-programs VARIANT=asan $(WITH_ASAN)
 test-tsan:
 	@$(MAKE) -s run-programs VARIANT=tsan BUILD=$(BUILD)/tsan SANITIZE=thread
 
@@ -56,7 +67,7 @@ test-programs:
 # What did build is run even so, and the build error still fails the target.
 run-programs:
 	@$(MAKE) -s -j$(JOBS) test-programs; built=$$?; \
-		$(TEST_ENV) tests/run.sh programs $(VARIANT) $(PROGRAMS) && exit $$built
+		$(TEST_ENV) tests/run.sh -j$(JOBS) programs $(VARIANT) $(PROGRAMS) && exit $$built
 
 coverage:
 	@mkdir -p $(BUILD)/coverage && find $(BUILD)/coverage -name '*.gcda' -delete

@@ -49,6 +49,8 @@ $(PY_SITE)/.installed: $(BUILD)/wheel-sources
 $(BUILD)/fake-cuda/runtime.so: $(BUILD)/tests/python/fake_runtime.o | fake-cuda
 	$(LINK) -shared -o $@ $< $(FAKE_CUDA)
 
+TEST_SHARED += python-site $(BUILD)/fake-cuda/runtime.so
+
 test-python: python-env python-site $(BUILD)/fake-cuda/runtime.so
 	@$(PY_ENV) OMP_NUM_THREADS=1 tests/run.sh pytest python $(VENV)/bin/pytest -q -rs -n 2 tests/python \
 		--ignore tests/python/gpu $(PYTEST_FLAGS)

@@ -18,4 +18,10 @@ test-cli-plain: $(BUILD)/bin/pinned $(CLI_TIMING_FAKE) $(LIB_SHARED) fake-cuda
 	@$(TEST_ENV) SANITIZE=$(SANITIZE) tests/run.sh pytest cli $(VENV)/bin/pytest -q -rs tests/cli
 
 test-cli-asan:
-	@$(MAKE) -s -j$(JOBS) test-cli-plain BUILD=$(BUILD)/asan SANITIZE=address,undefined
+	@$(MAKE) -s -j$(JOBS) test-cli-plain $(WITH_ASAN)
+
+# What test-cli-asan and test-asan both need in that build folder.
+.PHONY: cli-asan
+TEST_SHARED += cli-asan
+cli-asan:
+	@$(MAKE) -s -j$(JOBS) $(WITH_ASAN) $(BUILD)/asan/bin/pinned $(BUILD)/asan/libpinned.so fake-cuda

@@ -11,7 +11,7 @@ import forker
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
-TIMEOUT = int(os.environ.get("PYTEST_TIMEOUT", 280))
+TIMEOUT = int(os.environ.get("PYTEST_TIMEOUT", 580))
 FAKE_DRIVER = {"LD_LIBRARY_PATH": str(ROOT / os.environ.get("BUILD", "build") / "fake-cuda")}
 # With the fake runtime as well, PyTorch can start CUDA.
 RUNTIME = {**FAKE_DRIVER, "LD_PRELOAD": FAKE_DRIVER["LD_LIBRARY_PATH"] + "/runtime.so"}

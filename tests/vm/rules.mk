@@ -16,7 +16,7 @@ VM_FILES = $(VM_SELFTESTS) $(VM_TOOLS) $(VM_HOSTS) $(CLI) $(BUILD)/$(LIB_SONAME)
 	io/test_paths io/test_shared preload/contract) $(PRELOAD)
 VM_RUN = BUILD=$(BUILD) ONLY='$(ONLY)' VM_FILES='$(strip $(VM_FILES))' tests/vm/run.sh
 
-.PHONY: test-kmod bench-kmod vm-files vm-setup
+.PHONY: test-kmod bench-kmod vm-files vm-kernels vm-setup
 
 # kselftest's harness comes from the kernel's source. Its macros set off these warnings.
 $(VM_SELFTESTS:=.o): BASE_CFLAGS += -Wno-sign-compare -Wno-missing-prototypes \
@@ -35,9 +35,14 @@ vm-setup:
 vm-files: vm-setup
 	@$(MAKE) -s -j$(JOBS) $(filter-out %/$(LIB_SONAME),$(VM_FILES))
 
-# The kernel comes first, so that no guest has to share the cores with its build.
-test-kmod: vm-files
-	@$(if $(filter %@debug,$(GUESTS)),tests/vm/kernels.sh debug >/dev/null)
+# The kernels come first, so that no guest has to share the cores with a kernel's build.
+vm-kernels: vm-setup
+	@for kernel in systemd $(sort $(foreach g,$(GUESTS),$(word 2,$(subst @, ,$(g))))); do \
+		tests/vm/kernels.sh $$kernel >/dev/null || exit; \
+	done
+
+TEST_SHARED += vm-files vm-kernels
+test-kmod: vm-files vm-kernels
 	@$(VM_RUN) $(GUESTS)
 
 # Outside CI, since these kernels come from other suites of Debian and change from week to week.
