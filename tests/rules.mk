@@ -24,7 +24,7 @@ WITH_ASAN = BUILD=$(BUILD)/asan SANITIZE=address,undefined
 # Add to TEST_LDLIBS to call the fake driver directly.
 WITH_FAKE = $(BUILD)/fake-cuda/libcuda.so.1
 
-.PHONY: test test-shared test-lib test-plain test-asan test-tsan test-programs \
+.PHONY: check test test-shared test-quick test-lib test-plain test-asan test-tsan test-programs \
 	run-programs coverage fake-cuda
 .PRECIOUS: $(BUILD)/%.o
 
@@ -46,6 +46,14 @@ test-shared:
 	@$(MAKE) -s -k -j$(JOBS) all
 	@$(MAKE) -s -k -j$(JOBS) test-programs
 	@$(MAKE) -s -k $(TEST_SHARED)
+
+check: setup
+	@$(RUN_TESTS) -j2 suites check test-quick lint-quick
+
+# One build serves for both the compiler's warnings and the tests.
+test-quick:
+	@$(MAKE) -s -j$(JOBS) $(WITH_WERROR) all
+	@TEST_SMALL=1 $(MAKE) -s run-programs VARIANT=quick $(WITH_WERROR)
 
 test-lib:
 	@$(RUN_TESTS) suites lib test-plain test-asan test-tsan

@@ -410,10 +410,11 @@ static void model_end(void)
 /* Returns how often pages were remapped. */
 static uint64_t model_run(uint64_t sequence, bool faulty)
 {
+	const size_t steps = MAX(scaled(20000), 5000);
 	uint64_t remaps;
 
 	model_begin(sequence, faulty);
-	for (model.step = 0; model.step < (SANITIZED ? 5000 : 20000); model.step++)
+	for (model.step = 0; model.step < steps; model.step++)
 		model_step();
 	assert_cmp(model.early_reuses, >, 0);
 	assert_cmp(model.refusals, >, 0);

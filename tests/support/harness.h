@@ -6,7 +6,7 @@
  *
  *   TEST_FILTER=TEXT  run the tests whose "group/name" contains TEXT
  *   TEST_NO_FORK=1    stay in one process, for a debugger
- *   TEST_SMALL=1      use small sizes, for a machine with 2 GiB
+ *   TEST_SMALL=1      use small sizes, for a quick run or a machine with 2 GiB
  */
 #ifndef SUPPORT_HARNESS_H
 #define SUPPORT_HARNESS_H

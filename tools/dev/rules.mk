@@ -16,10 +16,12 @@ TEST_DEBS += clang-format clang-tidy shellcheck python3 python3-venv python3-dev
 # Pinned, since each release formats and objects a little differently.
 TEST_PIPS += ruff==0.17.8 mypy==2.5.0 pytest
 
-.PHONY: help compile_commands.json setup setup-build lint-files lint-werror lint-layers lint-kmod
+.PHONY: help compile_commands.json setup setup-build lint-files lint-changed lint-werror \
+	lint-layers lint-kmod lint-quick
 
+# Prints the manual's table of targets.
 help:
-	@sed -n 's/`//g; s/^| \(make .*\) | \(.*\) |$$/\1\n    \2/p' Documentation/contributing.md
+	@sed -n 's/`//g; s/^| \(make.*\) | \(.*\) |$$/\1\n    \2/p' Documentation/contributing.md
 
 compile_commands.json: setup-build
 	@tools/dev/install-debs.sh bear libcmocka-dev g++
@@ -39,15 +41,29 @@ lint-files:
 		LINT_CFLAGS='$(BASE_CPPFLAGS) $(TEST_CPPFLAGS) -std=gnu11 $(WARNINGS)' \
 		tools/dev/lint.sh $(FILES)
 
+# The files that differ from the branch SINCE, committed or not.
+SINCE ?= main
+CHANGED = $(wildcard $(shell git diff --name-only --merge-base $(SINCE) -- 2>/dev/null; \
+	git ls-files --others --exclude-standard))
+
+lint-changed:
+	@git merge-base $(SINCE) HEAD >/dev/null || \
+		{ echo "Name the branch to compare with, as in SINCE=origin/main." >&2; exit 1; }
+	@$(if $(CHANGED),$(MAKE) -s lint-files FILES='$(CHANGED)',echo "No file differs from $(SINCE).")
+	@$(if $(filter kmod/%,$(CHANGED)),$(MAKE) -s lint-kmod)
+
+WITH_WERROR = BUILD=$(BUILD)/werror WERROR=1 DEBUG=1
 lint-werror:
-	@$(MAKE) -s -j$(JOBS) BUILD=$(BUILD)/werror WERROR=1 DEBUG=1 all test-programs \
-		$(BUILD)/werror/gather.so
+	@$(MAKE) -s -j$(JOBS) $(WITH_WERROR) all $(BUILD)/werror/gather.so
+	@$(MAKE) -s -j$(JOBS) $(WITH_WERROR) test-programs
 
 LAYER_OBJECTS := $(patsubst %.c,$(BUILD)/layers/%.o,$(wildcard lib/*/*.c))
 lint-layers:
 	@$(MAKE) -s -j$(JOBS) BUILD=$(BUILD)/layers CFLAGS='-O0 -g' $(LAYER_OBJECTS)
 	@$(PYTHON) tools/dev/check_layers.py $(LAYER_OBJECTS)
 
+lint-quick:
+	@$(RUN_TESTS) checks lint lint-changed lint-layers
+
 lint:
-	@MAKE='$(MAKE)' tests/run.sh checks lint lint-files lint-werror lint-layers lint-kmod \
-		$(LINT_TARGETS)
+	@$(RUN_TESTS) checks lint lint-files lint-werror lint-layers lint-kmod $(LINT_TARGETS)
