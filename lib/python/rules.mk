@@ -77,7 +77,7 @@ test-torch-%: python-site $(BUILD)/fake-cuda/runtime.so
 test-gpu: test-python-gpu
 test-python-gpu: python-env python-site
 	@$(PY_ENV) tests/run.sh pytest python-gpu $(GPU_PYTHON) -m pytest -q -rs -n 4 \
-		tests/python/gpu $(PYTEST_FLAGS)
+		tests/python/gpu tests/python/test_recipes.py $(PYTEST_FLAGS)
 	@$(PY_ENV) tests/run.sh pytest checkpoints-gpu $(GPU_PYTHON) -m pytest -q -rs -n 4 \
 		tests/python/test_checkpoint_*.py -k 'cuda or takeover'
 
