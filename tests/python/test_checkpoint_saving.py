@@ -7,6 +7,7 @@ import os
 import queue
 import resource
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -377,6 +378,53 @@ save(1)
     python("-c", SIGNAL_DURING_SAVE + code, tmp_path, save.__name__)
     assert stock_load(tmp_path)["a"].unique().tolist() == [2]
     assert_tidy(tmp_path)
+
+
+@both_ways
+@pytest.mark.skipif(sys.version_info[:2] == (3, 12), reason="Python 3.12 starts no thread at exit")
+def test_a_signal_handler_may_save_during_a_save_at_exit(tmp_path, save):
+    code = """
+import atexit
+faulthandler.dump_traceback_later(30, exit=True)
+signal.signal(signal.SIGTERM, lambda *_: (handled.set(), save(2)))
+saving.files_write = signal_then_write
+atexit.register(save, 1)
+"""
+    python("-c", SIGNAL_DURING_SAVE + code, tmp_path, save.__name__)
+    assert stock_load(tmp_path)["a"].unique().tolist() == [2]
+    assert_tidy(tmp_path)
+
+
+@pytest.fixture
+def no_threads():
+    threading.stack_size(1 << 60)
+    yield
+    threading.stack_size(0)
+
+
+@both_ways
+def test_with_no_thread_to_be_had_the_caller_saves(tmp_path, save, no_threads):
+    save(state(1), tmp_path)
+    assert_same(stock_load(tmp_path), state(1))
+    assert_tidy(tmp_path)
+
+
+@both_ways
+def test_with_no_thread_a_save_inside_a_save_is_refused(tmp_path, save, no_threads, monkeypatch):
+    def save_then_write(*arguments, write=saving.files_write):
+        with pytest.raises(RuntimeError, match="in the middle of another save"):
+            save(state(2), tmp_path)
+        write(*arguments)
+
+    monkeypatch.setattr(saving, "files_write", save_then_write)
+    save(state(1), tmp_path)
+    assert_same(stock_load(tmp_path), state(1))
+
+
+def test_with_no_thread_ctrl_c_reaches_the_caller(tmp_path, no_threads, monkeypatch):
+    monkeypatch.setattr(saving, "files_write", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        save_async(state(1), tmp_path)
 
 
 @both_ways

@@ -15,6 +15,9 @@ import torch
 
 from .tensors import streams_wait
 
+# Its `saving` is set while this thread does a save's work itself, for want of another thread.
+_this_thread = threading.local()
+
 
 def _current_streams(tensors: Collection[torch.Tensor]) -> list[torch.cuda.Stream]:
     """Setting these in order also selects a GPU that is already in use."""
@@ -22,6 +25,17 @@ def _current_streams(tensors: Collection[torch.Tensor]) -> list[torch.cuda.Strea
         return []
     devices = {tensor.get_device() for tensor in tensors if tensor.is_cuda}
     return [torch.cuda.current_stream(device) for device in (None, *devices)]
+
+
+def _thread_start(thread: threading.Thread) -> bool:
+    """Returns False at the limit on threads, and at exit, where Python 3.12 allows no new one."""
+    try:
+        thread.start()
+    except RuntimeError:
+        if thread in threading.enumerate() or thread.ident:
+            raise  # it did start, so the error is a signal handler's
+        return False
+    return True
 
 
 class Save:
@@ -49,10 +63,11 @@ class Save:
 
     def run(self, work: Callable[[], None], tensors: Collection[torch.Tensor]) -> Future[None]:
         """Does `work` on the caller's CUDA streams. Returns once it has released or ended."""
+        if getattr(_this_thread, "saving", False):
+            raise RuntimeError(
+                "cannot save in the middle of another save, for which no thread could be started"
+            )
         streams_wait([tensor for tensor in tensors if tensor.is_cpu])
-        if not threading.main_thread().is_alive():  # exit may be past waiting for threads
-            self._run(work, [])
-            return self._future
         # Not a daemon, so the interpreter waits for it at exit.
         thread = threading.Thread(
             target=self._run,
@@ -61,14 +76,29 @@ class Save:
             daemon=False,
         )
         try:
-            thread.start()
-            self._caller.acquire()
+            started = _thread_start(thread)
+            if started:
+                self._caller.acquire()
         except BaseException:
             self._abandoned = True
             if thread.ident and not self._released:
                 self._caller.acquire()
             raise
+        if not started:
+            self._run_here(work)
+        elif not threading.main_thread().is_alive():  # exit may be past waiting for threads
+            thread.join()
         return self._future
+
+    def _run_here(self, work: Callable[[], None]) -> None:
+        try:
+            _this_thread.saving = True
+            self._run(work, [])
+        finally:
+            _this_thread.saving = False
+        error = self._future.exception()
+        if error and not isinstance(error, Exception):  # such as Ctrl-C
+            raise error
 
     def _run(self, work: Callable[[], None], streams: list[torch.cuda.Stream]) -> None:
         try:
