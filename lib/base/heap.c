@@ -61,7 +61,8 @@ int heap_stock(struct heap *heap, size_t calls)
 	return 0;
 }
 
-static struct heap_range *range_create(struct heap *heap, struct list *after, void *span,
+/* @before is the range with the next lower address, if there is one. */
+static struct heap_range *range_create(struct heap *heap, struct heap_range *before, void *span,
 				       uint64_t addr, size_t size)
 {
 	struct heap_range *range = container_of(heap->spares.next, struct heap_range, link);
@@ -74,8 +75,9 @@ static struct heap_range *range_create(struct heap *heap, struct list *after, vo
 	range->bin = NULL;
 	range->apart = false;
 	range->user = NULL;
-	list_add_after(after, &range->link);
-	tree_insert(&heap->by_addr, &range->by_addr, addr, 0);
+	list_add_after(before ? &before->link : &heap->ranges, &range->link);
+	tree_insert_after(&heap->by_addr, before ? &before->by_addr : NULL, &range->by_addr, addr,
+			  0);
 	return range;
 }
 
@@ -83,7 +85,7 @@ static struct heap_range *range_create(struct heap *heap, struct list *after, vo
 static struct heap_range *range_create_above(struct heap *heap, struct heap_range *range,
 					     uint64_t addr, size_t size)
 {
-	struct heap_range *above = range_create(heap, &range->link, range->span, addr, size);
+	struct heap_range *above = range_create(heap, range, range->span, addr, size);
 
 	above->apart = range->apart;
 	return above;
@@ -110,11 +112,9 @@ struct heap_range *heap_find(const struct heap *heap, uint64_t addr)
 
 struct heap_range *heap_add(struct heap *heap, void *span, uint64_t addr, size_t size)
 {
-	struct heap_range *before = range_at_or_before(heap, addr);
-
 	if (!heap->spare_count)
 		return NULL;
-	return range_create(heap, before ? &before->link : &heap->ranges, span, addr, size);
+	return range_create(heap, range_at_or_before(heap, addr), span, addr, size);
 }
 
 static bool ranges_touch(const struct heap_range *low, const struct heap_range *high)

@@ -1,6 +1,15 @@
 // SPDX-License-Identifier: MIT
-/* A treap. Priorities are hashed from the nodes' addresses, so no key order unbalances it. */
+/*
+ * A treap. Priorities are hashed from the nodes' addresses, so no key order unbalances it. Nodes
+ * know their parents, so removing one, or adding one after a known node, takes constant time on
+ * average.
+ */
 #include "base/tree.h"
+
+enum {
+	LEFT,
+	RIGHT
+};
 
 static uint64_t node_priority(const struct tree_node *node)
 {
@@ -14,54 +23,71 @@ static bool node_before(const struct tree_node *node, uint64_t major, uint64_t m
 	return node->major < major || (node->major == major && node->minor < minor);
 }
 
+static struct tree_node **link_to(struct tree *tree, const struct tree_node *node)
+{
+	struct tree_node *parent = node->parent;
+
+	return parent ? &parent->child[parent->child[RIGHT] == node] : &tree->root;
+}
+
+/* Makes @node take its parent's place, with that parent as its child. */
+static void node_rotate_up(struct tree *tree, struct tree_node *node)
+{
+	struct tree_node *parent = node->parent;
+	int side = parent->child[RIGHT] == node;
+	struct tree_node *between = node->child[!side];
+
+	*link_to(tree, parent) = node;
+	node->parent = parent->parent;
+	node->child[!side] = parent;
+	parent->parent = node;
+	parent->child[side] = between;
+	if (between)
+		between->parent = parent;
+}
+
+/* Adds @node to the subtree at @link, a child of @parent, in which its key must belong. */
+static void subtree_insert(struct tree *tree, struct tree_node *parent, struct tree_node **link,
+			   struct tree_node *node, uint64_t major, uint64_t minor)
+{
+	uint64_t priority = node_priority(node);
+
+	while (*link) {
+		parent = *link;
+		if (node_before(parent, major, minor))
+			link = &parent->child[RIGHT];
+		else
+			link = &parent->child[LEFT];
+	}
+	*node = (struct tree_node){ .major = major, .minor = minor, .parent = parent };
+	*link = node;
+	while (node->parent && node_priority(node->parent) < priority)
+		node_rotate_up(tree, node);
+}
+
 void tree_insert(struct tree *tree, struct tree_node *node, uint64_t major, uint64_t minor)
 {
-	struct tree_node **link = &tree->root, **left = &node->left, **right = &node->right;
-	uint64_t priority = node_priority(node);
-	struct tree_node *rest;
+	subtree_insert(tree, NULL, &tree->root, node, major, minor);
+}
 
-	node->major = major;
-	node->minor = minor;
-	while (*link && node_priority(*link) > priority)
-		link = node_before(*link, major, minor) ? &(*link)->right : &(*link)->left;
-
-	/* Split the subtree that the node displaces into its two children. */
-	for (rest = *link; rest;) {
-		if (node_before(rest, major, minor)) {
-			*left = rest;
-			left = &rest->right;
-			rest = rest->right;
-		} else {
-			*right = rest;
-			right = &rest->left;
-			rest = rest->left;
-		}
-	}
-	*left = NULL;
-	*right = NULL;
-	*link = node;
+void tree_insert_after(struct tree *tree, struct tree_node *before, struct tree_node *node,
+		       uint64_t major, uint64_t minor)
+{
+	subtree_insert(tree, before, before ? &before->child[RIGHT] : &tree->root, node, major,
+		       minor);
 }
 
 void tree_remove(struct tree *tree, struct tree_node *node)
 {
-	struct tree_node **link = &tree->root, *left = node->left, *right = node->right;
+	struct tree_node **child = node->child, *heir;
 
-	while (*link != node)
-		link = node_before(*link, node->major, node->minor) ? &(*link)->right :
-								      &(*link)->left;
-
-	while (left && right) {
-		if (node_priority(left) > node_priority(right)) {
-			*link = left;
-			link = &left->right;
-			left = left->right;
-		} else {
-			*link = right;
-			link = &right->left;
-			right = right->left;
-		}
-	}
-	*link = left ? left : right;
+	while (child[LEFT] && child[RIGHT])
+		node_rotate_up(tree,
+			       child[node_priority(child[RIGHT]) > node_priority(child[LEFT])]);
+	heir = child[LEFT] ?: child[RIGHT];
+	*link_to(tree, node) = heir;
+	if (heir)
+		heir->parent = node->parent;
 }
 
 struct tree_node *tree_ceiling(const struct tree *tree, uint64_t major, uint64_t minor)
@@ -70,10 +96,10 @@ struct tree_node *tree_ceiling(const struct tree *tree, uint64_t major, uint64_t
 
 	for (struct tree_node *node = tree->root; node;) {
 		if (node_before(node, major, minor)) {
-			node = node->right;
+			node = node->child[RIGHT];
 		} else {
 			best = node;
-			node = node->left;
+			node = node->child[LEFT];
 		}
 	}
 	return best;
@@ -88,9 +114,9 @@ struct tree_node *tree_floor(const struct tree *tree, uint64_t major, uint64_t m
 			return node;
 		if (node_before(node, major, minor)) {
 			best = node;
-			node = node->right;
+			node = node->child[RIGHT];
 		} else {
-			node = node->left;
+			node = node->child[LEFT];
 		}
 	}
 	return best;

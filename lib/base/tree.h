@@ -6,8 +6,9 @@
 #include "base/util.h"
 
 struct tree_node {
-	struct tree_node *left, *right;
+	struct tree_node *child[2];
 	uint64_t major, minor;
+	struct tree_node *parent;
 };
 
 struct tree {
@@ -16,6 +17,9 @@ struct tree {
 
 /* Keys must be unique. */
 void tree_insert(struct tree *tree, struct tree_node *node, uint64_t major, uint64_t minor);
+/* Spares the search: @before is the node that will come just before @node, or NULL if none will. */
+void tree_insert_after(struct tree *tree, struct tree_node *before, struct tree_node *node,
+		       uint64_t major, uint64_t minor);
 void tree_remove(struct tree *tree, struct tree_node *node);
 
 /* The first node at or after the key, and the last at or before it; NULL if there is none. */

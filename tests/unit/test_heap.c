@@ -265,14 +265,16 @@ static void a_call_out_of_stock_changes_nothing(void **state)
 	heap_destroy(&heap);
 }
 
-static size_t tree_depth(const struct tree_node *node)
+/* Also checks that each node knows its parent. */
+static size_t tree_depth(const struct tree_node *node, const struct tree_node *parent)
 {
 	size_t left, right;
 
 	if (!node)
 		return 0;
-	left = tree_depth(node->left);
-	right = tree_depth(node->right);
+	assert_that(node->parent == parent);
+	left = tree_depth(node->child[0], node);
+	right = tree_depth(node->child[1], node);
 	return 1 + MAX(left, right);
 }
 
@@ -287,8 +289,13 @@ static void searches_stay_shallow_with_evenly_spaced_ranges(void **state)
 		assert_ok(heap_stock(&heap, 50000));
 		for (uint64_t i = 0; i < 50000; i++)
 			heap_put(&heap, heap_add(&heap, NULL, i * stride, 256), &bin, i);
-		assert_cmp(tree_depth(heap.by_addr.root), <, 64);
-		assert_cmp(tree_depth(bin.by_size.root), <, 64);
+		/* Splitting removes a node from one tree, and adds one to the other without a
+		 * search. */
+		for (uint64_t i = 0; i < 50000; i += 2)
+			assert_non_null(
+				heap_take(&heap, heap_find(&heap, i * stride), i * stride, 128));
+		assert_cmp(tree_depth(heap.by_addr.root, NULL), <, 64);
+		assert_cmp(tree_depth(bin.by_size.root, NULL), <, 64);
 		heap_destroy(&heap);
 	}
 }
