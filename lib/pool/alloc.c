@@ -17,7 +17,9 @@ static int request_prepare(struct request *request)
 
 	if (request->timeline && pool->on_device) {
 		err = lane_get(arena, stream, &request->lane);
-		if (!err && !stream->capture)
+		if (!err && !stream->capture && arena == general)
+			request->general_lane = lane_hold(request->lane);
+		else if (!err && !stream->capture)
 			err = lane_get(general, stream, &request->general_lane);
 	} else if (request->timeline) {
 		/*
