@@ -65,18 +65,22 @@ class Header(NamedTuple):
     data_offset: int
 
 
-class _Object(dict[str, Any]):
-    """A JSON object that remembers a repeated key, which only the metadata may have."""
+class _Repeating(dict[str, Any]):
+    """A JSON object with a repeated key, which only the metadata may have."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
-        self.repeated = None
-        if len(self) < len(pairs):
-            self.repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        self.repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
 
-    def unique_check(self) -> None:
-        if self.repeated is not None:
-            raise ValueError(f"{self.repeated!r} appears twice")
+
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    return fields if len(fields) == len(pairs) else _Repeating(pairs)
+
+
+def _unique_check(fields: dict[str, Any]) -> None:
+    if isinstance(fields, _Repeating):
+        raise ValueError(f"{fields.repeated!r} appears twice")
 
 
 def _json_read(fd: int, file_size: int) -> tuple[dict[str, Any], int]:
@@ -92,20 +96,25 @@ def _json_read(fd: int, file_size: int) -> tuple[dict[str, Any], int]:
     if _PREFIX_BYTES + size > file_size:
         raise ValueError(f"the file is truncated: it ends inside its header of {size} bytes")
     try:
-        header = json.loads(os.pread(fd, size, _PREFIX_BYTES).decode(), object_pairs_hook=_Object)
+        text = os.pread(fd, size, _PREFIX_BYTES).decode()
+        header = json.loads(text, object_pairs_hook=_json_object)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"the header is not valid JSON: {error}") from None
-    if not isinstance(header, _Object):
+    if not isinstance(header, dict):
         raise ValueError("the header is not a JSON object")
-    header.unique_check()
+    _unique_check(header)
     return header, _PREFIX_BYTES + size
 
 
 def _naturals(name: str, fields: dict[str, Any], key: str) -> list[int]:
     values = fields.get(key)
-    if not isinstance(values, list) or any(type(v) is not int or v < 0 for v in values):
-        raise ValueError(f"the {key} of tensor {name!r} must be a list of non-negative integers")
-    return values
+    if isinstance(values, list):
+        for value in values:
+            if type(value) is not int or value < 0:
+                break
+        else:
+            return values
+    raise ValueError(f"the {key} of tensor {name!r} must be a list of non-negative integers")
 
 
 def _bytes_needed(name: str, shape: list[int], dtype: torch.dtype) -> int:
@@ -118,9 +127,9 @@ def _bytes_needed(name: str, shape: list[int], dtype: torch.dtype) -> int:
 
 
 def _entry_parse(name: str, fields: Any) -> Entry:
-    if not isinstance(fields, _Object):
+    if not isinstance(fields, dict):
         raise ValueError(f"the entry of tensor {name!r} is not a JSON object")
-    fields.unique_check()
+    _unique_check(fields)
     kind = str(fields.get("dtype"))
     dtype = _DTYPES.get(kind)
     if dtype is None:

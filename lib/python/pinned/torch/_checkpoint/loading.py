@@ -31,7 +31,7 @@ class Checkpoint:
         path = Path(os.fsdecode(filename))
         self.path = checkpoint_find(path) if path.is_dir() else path
         self.entries: dict[str, Entry] = {}
-        self.stored: dict[str, Stored] = {}
+        self._homes: dict[str, tuple[OpenFile, int]] = {}  # the file, and where its data begins
         self.metadata: dict[str, str] | None = None
         if self.path.name.endswith(INDEX_SUFFIX):
             self._shards_add()
@@ -54,22 +54,28 @@ class Checkpoint:
         header = header_read(file.fd, str(path))
         if self.metadata is None:
             self.metadata = header.metadata
-        for entry in header.entries:
-            if names is None or entry.name in names:
-                view = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
-                self.entries[entry.name] = entry
-                self.stored[entry.name] = Stored(file, header.data_offset + entry.start, view)
+        entries = {e.name: e for e in header.entries if names is None or e.name in names}
+        self.entries |= entries
+        self._homes |= dict.fromkeys(entries, (file, header.data_offset))
+
+    def stored(self, name: str, view: torch.Tensor | None = None) -> Stored:
+        """Passing a contiguous tensor of the entry's shape and dtype saves making the view."""
+        entry, (file, data_offset) = self.entries[name], self._homes[name]
+        if view is None:
+            view = torch.empty(size=entry.shape, dtype=entry.dtype, device="meta")
+        return Stored(file, data_offset + entry.start, view)
 
     def load(
         self, device: torch.device, pin_memory: bool = False, progress: bool = False
     ) -> dict[str, torch.Tensor]:
+        # Naming `size` spares PyTorch a search of the overloads, which is half of the call's time.
         tensors = {
-            name: torch.empty(e.shape, dtype=e.dtype, device=device, pin_memory=pin_memory)
+            name: torch.empty(size=e.shape, dtype=e.dtype, device=device, pin_memory=pin_memory)
             for name, e in self.entries.items()
         }
         with progress_bar(progress, "Loading", self.size) as advance:
             tensors_fill(
-                ((t, self.stored[name]) for name, t in tensors.items()), self.flags, advance
+                ((t, self.stored(name, t)) for name, t in tensors.items()), self.flags, advance
             )
         return tensors
 
@@ -105,7 +111,7 @@ class Slice:
 
     def __init__(self, checkpoint: Checkpoint, name: str, device: torch.device) -> None:
         self._entry = checkpoint.entries[name]
-        self._stored = checkpoint.stored[name]
+        self._stored = checkpoint.stored(name)
         self._flags = checkpoint.flags
         self._device = device
 
@@ -241,14 +247,13 @@ def load_into(
     for name, tensor in tensors.items():
         _destination_check(name, tensor)
     checkpoint = Checkpoint(path, direct)
-    stored = checkpoint.stored
-    found = [name for name in stored if name in tensors]
-    pairs = {_identity(tensors[name]): (tensors[name].detach(), stored[name]) for name in found}
+    stored = {name: checkpoint.stored(name) for name in checkpoint.entries if name in tensors}
+    pairs = {_identity(tensors[name]): (tensors[name].detach(), stored[name]) for name in stored}
     missing = [name for name, tensor in tensors.items() if _identity(tensor) not in pairs]
-    unexpected = [name for name in stored if name not in tensors]
+    unexpected = [name for name in checkpoint.entries if name not in tensors]
     problems = [
         f"{name!r} has shape {list(stored[name].view.shape)}, not {list(tensors[name].shape)}"
-        for name in found
+        for name in stored
         if stored[name].view.shape != tensors[name].shape
     ]
     if len(problems) > _NAMES_SHOWN:

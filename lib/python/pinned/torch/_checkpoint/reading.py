@@ -3,14 +3,14 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ... import _lib
-from ..._transfers import RANGE, Progress, Ranges, Transfers, one_range
+from ..._transfers import RANGE, Progress, Transfers
 from .tensors import BUFFER_BYTES, halves, is_plain, pool_for, streams_wait, values_copy
 
 # Reading through a gap of this size costs less than another system call.
@@ -29,7 +29,7 @@ class OpenFile:
 
 
 class Stored(NamedTuple):
-    """A tensor in a file. `view` is on the meta device, and its storage begins at `offset`."""
+    """A tensor in a file. `view` gives only its layout, in a storage that begins at `offset`."""
 
     file: OpenFile
     offset: int
@@ -60,38 +60,19 @@ def _runs_find(view: torch.Tensor) -> _Runs:
     return _Runs(dims, math.prod(view.shape[:dims]), length)
 
 
-def _ranges_make(stored: Stored, runs: _Runs, address: int) -> Ranges:
-    """Ranges that put the runs side by side at `address`."""
+def _ranges_make(stored: Stored, runs: _Runs, address: int) -> bytes:
+    """An array of the loader's ranges, which put the runs side by side at `address`."""
     view, item = stored.view, stored.view.element_size()
     start, size = stored.offset + int(view.storage_offset()) * item, runs.length * item
     if runs.number == 1:
-        return one_range(stored.file.fd, start, size, address)
+        return bytes(_lib.IoRange(stored.file.fd, start, size, address))
     offsets = np.array(start)
     for dim in range(runs.dims):
         offsets = np.add.outer(offsets, np.arange(view.size(dim)) * (view.stride(dim) * item))
     ranges = np.empty(runs.number, RANGE)
     ranges["fd"], ranges["offset"], ranges["size"] = stored.file.fd, offsets.ravel(), size
     ranges["data"] = address + size * np.arange(runs.number)
-    return ranges
-
-
-class _Piece(NamedTuple):
-    tensor: torch.Tensor
-    stored: Stored
-    runs: _Runs
-    in_place: bool  # the runs are exactly the tensor's memory
-
-
-def _pieces(tensor: torch.Tensor, stored: Stored) -> Iterator[_Piece]:
-    view, runs = stored.view, _runs_find(stored.view)
-    elements = runs.number * runs.length
-    in_place = elements == view.numel() and tensor.dtype == view.dtype and is_plain(tensor)
-    widest = max(view.element_size(), tensor.element_size())
-    if runs.number <= _BATCH_RANGES and (in_place or elements * widest <= BUFFER_BYTES):
-        yield _Piece(tensor, stored, runs, in_place)
-        return
-    for half, view_half in zip(halves(tensor), halves(view), strict=True):
-        yield from _pieces(half, stored._replace(view=view_half))
+    return ranges.tobytes()
 
 
 class _Reader:
@@ -105,7 +86,7 @@ class _Reader:
     def _clear(self) -> None:
         self._tensors: list[torch.Tensor] = []
         self._files: set[OpenFile] = set()
-        self._ranges: list[Ranges] = []
+        self._ranges: list[bytes] = []
         self._count = 0
 
     def _start(self) -> None:
@@ -113,36 +94,40 @@ class _Reader:
         if self._ranges:
             # Even a new tensor's memory may be in use by kernels that are still queued.
             streams_wait(self._tensors)
-            # np.concatenate() would spend longer comparing their dtypes.
-            ranges = np.frombuffer(b"".join(part.tobytes() for part in self._ranges), RANGE)
+            ranges = np.frombuffer(b"".join(self._ranges), RANGE)
             pool, keep = pool_for(self._tensors), (self._tensors, self._files)
             self._transfers.start(_lib.io_read, pool, ranges, self._flags, keep=keep)
             self._clear()
 
-    def _add(self, memory: torch.Tensor, piece: _Piece) -> None:
+    def _add(self, memory: torch.Tensor, stored: Stored, runs: _Runs) -> None:
         self._tensors.append(memory)
-        self._files.add(piece.stored.file)
-        self._ranges.append(_ranges_make(piece.stored, piece.runs, memory.data_ptr()))
-        self._count += piece.runs.number
+        self._files.add(stored.file)
+        self._ranges.append(_ranges_make(stored, runs, memory.data_ptr()))
+        self._count += runs.number
         if self._count >= _BATCH_RANGES:
             self._start()
 
-    def _read_through_buffer(self, piece: _Piece) -> None:
-        tensor, view, runs = piece.tensor, piece.stored.view, piece.runs
+    def _read_through_buffer(self, tensor: torch.Tensor, stored: Stored, runs: _Runs) -> None:
+        view = stored.view
         device = tensor.device if tensor.is_cuda else "cpu"
         shape = (*view.shape[: runs.dims], runs.length)
         buffer = torch.empty(shape, dtype=view.dtype, device=device)
-        self._add(buffer, piece)
+        self._add(buffer, stored, runs)
         self.finish()
         strides = (*buffer.stride()[:-1], *view.stride()[runs.dims :])
         values_copy(tensor, buffer.as_strided(view.shape, strides))
         streams_wait([tensor])
 
-    def read(self, piece: _Piece) -> None:
-        if piece.in_place:
-            self._add(piece.tensor, piece)
+    def read(self, tensor: torch.Tensor, stored: Stored) -> None:
+        view, runs = stored.view, _runs_find(stored.view)
+        few, elements = runs.number <= _BATCH_RANGES, runs.number * runs.length
+        if few and elements == view.numel() and tensor.dtype == view.dtype and is_plain(tensor):
+            self._add(tensor, stored, runs)  # the runs are exactly the tensor's memory
+        elif few and elements * max(view.element_size(), tensor.element_size()) <= BUFFER_BYTES:
+            self._read_through_buffer(tensor, stored, runs)
         else:
-            self._read_through_buffer(piece)
+            for half, view_half in zip(halves(tensor), halves(view), strict=True):
+                self.read(half, stored._replace(view=view_half))
 
     def finish(self) -> None:
         self._start()
@@ -157,8 +142,7 @@ def tensors_fill(
         reader = _Reader(transfers, flags)
         for tensor, stored in pairs:
             if tensor.numel() and not tensor.is_meta:
-                for piece in _pieces(tensor, stored):
-                    reader.read(piece)
+                reader.read(tensor, stored)
         reader.finish()
 
 

@@ -132,9 +132,9 @@ class safe_open:
 
     def _stored(self, name: str) -> tuple[Stored, int] | None:
         checkpoint = self._checkpoint
-        stored = checkpoint.stored.get(name) if checkpoint else None
-        if checkpoint and stored and stored.view.nbytes >= _MIN_BYTES:
-            return stored, checkpoint.flags
+        entry = checkpoint.entries.get(name) if checkpoint else None
+        if checkpoint and entry and entry.end - entry.start >= _MIN_BYTES:
+            return checkpoint.stored(name), checkpoint.flags
         return None
 
     def get_slice(self, name: str) -> Any:
