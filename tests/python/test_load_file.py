@@ -92,7 +92,7 @@ def test_bad_file_is_refused_before_allocating(tmp_path, monkeypatch, header, da
     path = write(tmp_path / "bad.safetensors", header, bytes(data), size)
     with pytest.raises((safetensors.SafetensorError, RuntimeError)):
         safetensors.torch.load_file(path)
-    monkeypatch.delattr(torch, "empty")
+    monkeypatch.delattr("pinned.torch._checkpoint.loading.tensor_make")
     with pytest.raises(ValueError, match=f"bad.safetensors: .*{words}"):
         load_file(path)
 

@@ -39,7 +39,7 @@ from torch.futures import Future
 from .._transfers import read_flags
 from ._checkpoint.draft import FileDraft, file_settle, files_remove, folder_make, folder_sync
 from ._checkpoint.reading import OpenFile, Stored, tensors_fill
-from ._checkpoint.tensors import streams_wait, tensor_check
+from ._checkpoint.tensors import streams_wait, tensor_check, tensor_make
 from ._checkpoint.writing import Part, bytes_part, files_divide, files_write, tensors_stage
 
 __all__ = ["Reader", "Stager", "Writer"]
@@ -73,7 +73,7 @@ def _archive_ends(shape: torch.Size, dtype: torch.dtype) -> tuple[bytes, bytes]:
     """What `torch.save` puts around the bytes of such a tensor, less their checksum."""
     file: Any = _ArchiveEnds()
     with torch.serialization.skip_data():
-        torch.save(torch.empty(shape, dtype=dtype, device="cpu"), file)
+        torch.save(tensor_make(shape, dtype, "cpu"), file)
     head, tail = file.ends
     return bytes(head), bytes(tail)
 
@@ -301,7 +301,7 @@ class Reader(filesystem.FileSystemReader):
         head, _ = _archive_ends(shapes[0], whole.properties.dtype)
         if os.pread(file.fd, len(head), place.offset) != head:
             return None
-        view = torch.empty(shapes[0], dtype=whole.properties.dtype, device="meta")
+        view = tensor_make(shapes[0], whole.properties.dtype, "meta")
         for dim, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
             view = view.narrow(dim, start, length)
         return Stored(file, place.offset + len(head), view)

@@ -15,7 +15,7 @@ from .header import Entry, header_read
 from .index import INDEX_SUFFIX, checkpoint_find, index_read
 from .progress import progress_bar
 from .reading import OpenFile, Stored, tensor_read, tensors_fill
-from .tensors import tensor_check
+from .tensors import tensor_check, tensor_make
 
 Device = str | int | torch.device | None
 FileName = str | os.PathLike[str]
@@ -59,18 +59,18 @@ class Checkpoint:
         self._homes |= dict.fromkeys(entries, (file, header.data_offset))
 
     def stored(self, name: str, view: torch.Tensor | None = None) -> Stored:
-        """Passing a contiguous tensor of the entry's shape and dtype saves making the view."""
+        """Passing a new tensor of the entry's shape and dtype saves making the view."""
         entry, (file, data_offset) = self.entries[name], self._homes[name]
-        if view is None:
-            view = torch.empty(size=entry.shape, dtype=entry.dtype, device="meta")
+        # On other devices, a slice of a tensor may not report its offset.
+        if view is None or not (view.is_cuda or view.is_cpu):
+            view = tensor_make(entry.shape, entry.dtype, "meta")
         return Stored(file, data_offset + entry.start, view)
 
     def load(
         self, device: torch.device, pin_memory: bool = False, progress: bool = False
     ) -> dict[str, torch.Tensor]:
-        # Naming `size` spares PyTorch a search of the overloads, which is half of the call's time.
         tensors = {
-            name: torch.empty(size=e.shape, dtype=e.dtype, device=device, pin_memory=pin_memory)
+            name: tensor_make(e.shape, e.dtype, device, pin_memory)
             for name, e in self.entries.items()
         }
         with progress_bar(progress, "Loading", self.size) as advance:

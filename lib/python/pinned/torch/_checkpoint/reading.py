@@ -11,7 +11,15 @@ import torch
 
 from ... import _lib
 from ..._transfers import RANGE, Progress, Transfers
-from .tensors import BUFFER_BYTES, halves, is_plain, pool_for, streams_wait, values_copy
+from .tensors import (
+    BUFFER_BYTES,
+    halves,
+    is_plain,
+    pool_for,
+    streams_wait,
+    tensor_make,
+    values_copy,
+)
 
 # Reading through a gap of this size costs less than another system call.
 _GAP_BYTES = 256
@@ -111,7 +119,7 @@ class _Reader:
         view = stored.view
         device = tensor.device if tensor.is_cuda else "cpu"
         shape = (*view.shape[: runs.dims], runs.length)
-        buffer = torch.empty(shape, dtype=view.dtype, device=device)
+        buffer = tensor_make(shape, view.dtype, device)
         self._add(buffer, stored, runs)
         self.finish()
         strides = (*buffer.stride()[:-1], *view.stride()[runs.dims :])
@@ -149,6 +157,6 @@ def tensors_fill(
 def tensor_read(
     stored: Stored, flags: int, device: torch.device, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
-    tensor = torch.empty(stored.view.shape, dtype=dtype or stored.view.dtype, device=device)
+    tensor = tensor_make(stored.view.shape, dtype or stored.view.dtype, device)
     tensors_fill([(tensor, stored)], flags)
     return tensor

@@ -10,7 +10,15 @@ import torch
 from ... import _lib
 from ..._array import empty
 from ..._transfers import RANGE, Progress, Transfers
-from .tensors import BUFFER_BYTES, halves, is_plain, pool_for, streams_wait, values_copy
+from .tensors import (
+    BUFFER_BYTES,
+    halves,
+    is_plain,
+    pool_for,
+    streams_wait,
+    tensor_make,
+    values_copy,
+)
 
 POOL_GRAIN = 2 << 20  # pools grow by multiples of this
 _BLOCK_BYTES = 256 << 20
@@ -85,7 +93,7 @@ def files_write(files: Sequence[tuple[int, Sequence[Part]]], progress: Progress 
             others = [part for part in parts if not is_plain(part.tensor)]
             for offset, tensor in parts_cut(others, BUFFER_BYTES):
                 device = tensor.device if tensor.is_cuda else "cpu"
-                buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+                buffer = tensor_make(tensor.shape, tensor.dtype, device)
                 values_copy(buffer, tensor)
                 streams_wait([buffer])
                 transfers.wait()
@@ -110,14 +118,14 @@ def _copy_start(to: torch.Tensor, source: torch.Tensor) -> None:
 
 def _block_carve(tensors: Sequence[torch.Tensor], pinned: bool) -> list[torch.Tensor]:
     size = sum(map(staged_size, tensors))
-    block = empty(size, np.uint8) if pinned else torch.empty(size, dtype=torch.uint8, device="cpu")
+    block = empty(size, np.uint8) if pinned else tensor_make([size], torch.uint8, "cpu")
     memory, copies, start = np.asarray(block), [], 0
     for tensor in tensors:
         if tensor.nbytes:
             flat = torch.frombuffer(memory[start : start + tensor.nbytes], dtype=tensor.dtype)
             copies.append(flat.resize_(tensor.shape))  # a view would have a base that holds on
         else:
-            copies.append(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
+            copies.append(tensor_make(tensor.shape, tensor.dtype, "cpu"))
         start += staged_size(tensor)
     return copies
 

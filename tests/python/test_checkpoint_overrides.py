@@ -1,0 +1,79 @@
+# SPDX-License-Identifier: MIT
+"""Checkpoints while a framework changes what `torch.empty` returns."""
+
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+from checkpoints import DEVICES, assert_same, to
+from pinned.torch import dcp as ours
+from pinned.torch import load_file, load_into, safe_open, save_async, save_file
+from torch.overrides import TorchFunctionMode
+
+stock_empty = torch.empty
+
+
+def widened(*args, **kwargs):
+    """DeepSpeed's zero.Init likewise converts every float tensor, whatever dtype was asked for."""
+    tensor = stock_empty(*args, **kwargs)
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+class Carving(TorchFunctionMode):
+    """Makes each tensor from the end of a larger one."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function is not stock_empty:
+            return result
+        return result.new_empty(result.numel() + 2)[2:].view(result.shape)
+
+
+@pytest.fixture(params=["replaced", "mode"])
+def override(request):
+    return Carving if request.param == "mode" else lambda: mock.patch("torch.empty", widened)
+
+
+@pytest.fixture
+def tensors():
+    return {"a": torch.randn(4, 6), "b": torch.randn(100, 3), "empty": torch.randn(0, 2)}
+
+
+def transposed(tensors):
+    return {name: tensor.T.contiguous().T for name, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_loading(tmp_path, override, tensors, device):
+    safetensors.torch.save_file(tensors, path := tmp_path / "file")
+    target = transposed({n: torch.zeros_like(t, device=device) for n, t in tensors.items()})
+    with override(), safe_open(path, "pt", device) as file:
+        whole = load_file(path, device)
+        singly = {name: file.get_tensor(name) for name in tensors}
+        load_into(target, path)
+    for loaded in (whole, singly, target):
+        assert_same(loaded, tensors)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_saving(tmp_path, override, tensors, device):
+    source = transposed(to(tensors, device))
+    with override():
+        save_file(source, tmp_path / "file")
+        save_async(source, tmp_path / "folder").result()
+    assert_same(safetensors.torch.load_file(tmp_path / "file"), tensors)
+    assert_same(load_file(tmp_path / "folder"), tensors)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_distributed_checkpoints(tmp_path, override, tensors):
+    ours._archive_ends.cache_clear()
+    mine, theirs = ({n: torch.zeros_like(t) for n, t in tensors.items()} for _ in range(2))
+    with override():
+        dcp.save(tensors, storage_writer=ours.Writer(tmp_path))
+        dcp.load(mine, storage_reader=ours.Reader(tmp_path))
+    dcp.load(theirs, storage_reader=dcp.FileSystemReader(tmp_path))
+    assert_same(mine, tensors)
+    assert_same(theirs, tensors)
