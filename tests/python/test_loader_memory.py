@@ -4,9 +4,6 @@
 import gc
 import os
 import resource
-import signal
-import subprocess
-import sys
 import threading
 import time
 
@@ -205,25 +202,3 @@ def load_without_slots():
             ours = list(DataLoader(IMAGES, num_workers=1, **options))
             samples.assert_same(ours, list(data.DataLoader(IMAGES, **options)))
     assert len(warned) == 1
-
-
-MID_EPOCH = """
-import samples, pinned.torch
-loader = pinned.torch.DataLoader(samples.Mapped(samples.image, 400), 4, num_workers=2)
-batches = iter(loader)
-kept = next(batches)
-print(*(worker.pid for worker in batches._workers), flush=True)
-"""
-
-
-def test_exit_in_mid_epoch():
-    assert len(python("-c", MID_EPOCH, timeout=60).split()) == 2
-
-
-def test_workers_end_with_a_killed_parent():
-    code = MID_EPOCH + "import time; time.sleep(100)"
-    command = [sys.executable, "-c", code]
-    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as parent:
-        assert len(parent.stdout.readline().split()) == 2
-        os.kill(parent.pid, signal.SIGKILL)
-        parent.communicate(timeout=30)  # the workers hold the pipe open

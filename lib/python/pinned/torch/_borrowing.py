@@ -16,7 +16,6 @@ from .._shared import SharedRegion
 from . import _channel
 
 _ALIGNMENT = 256
-_PARENT_CHECK_SECONDS = 5
 _BATCHES_REMEMBERED = 8
 # A collate function that keeps its results gets ordinary memory once it holds this many slots.
 _KEPT_LIMIT = 2
@@ -77,8 +76,6 @@ class Borrower:
 
     def __init__(self, end: socket.socket) -> None:
         self._end = end
-        self._end.settimeout(_PARENT_CHECK_SECONDS)
-        self._parent = os.getppid()
         self._regions: dict[int, SharedRegion] = {}
         self._recent: collections.deque[int] = collections.deque([0], _BATCHES_REMEMBERED)
         self._loans: list[Loan] = []  # of the batch being made
@@ -162,14 +159,8 @@ class Borrower:
         return Loan(grant.slot, self._regions[grant.slot])
 
     def _reply(self) -> tuple[_channel.Grant, int | None]:
-        while True:
-            try:
-                reply, fd = _channel.receive(self._end)
-            except TimeoutError:
-                if os.getppid() != self._parent:
-                    raise EOFError("the DataLoader's process has ended") from None
-                continue
-            if isinstance(reply, _channel.Refusal):
-                raise NoSlotError(reply.reason)
-            assert isinstance(reply, _channel.Grant)
-            return reply, fd
+        reply, fd = _channel.receive(self._end)
+        if isinstance(reply, _channel.Refusal):
+            raise NoSlotError(reply.reason)
+        assert isinstance(reply, _channel.Grant)
+        return reply, fd

@@ -3,6 +3,7 @@
 
 import os
 import pickle
+import select
 import socket
 from typing import NamedTuple
 
@@ -39,6 +40,15 @@ def is_greeted(end: socket.socket) -> bool:
         return bool(end.recv(1))
     except OSError:
         return False
+    finally:
+        end.setblocking(True)
+
+
+def is_hung_up(end: socket.socket) -> bool:
+    """Whether the iterator has shut down, or its process has died."""
+    poll = select.poll()
+    poll.register(end, select.POLLHUP)
+    return bool(poll.poll(0))
 
 
 def send(end: socket.socket, message: Request | Grant | Refusal, fd: int | None = None) -> None:

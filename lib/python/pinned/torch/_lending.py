@@ -106,6 +106,11 @@ class SlotServer:
             else:
                 slot.retire()  # the worker may still write to it
 
+    def disown(self) -> None:
+        """In a forked child: lets go of the sockets, so that they close if the parent dies."""
+        for end in self._ends:
+            end.close()
+
     def deliver(self, slot_id: int) -> tuple[Slot, object]:
         """Takes a filled slot over from its worker. Returns it and its lease."""
         slot, _ = self._granted.pop(slot_id)
@@ -120,7 +125,7 @@ class SlotServer:
         return False
 
     def _hang_up(self) -> None:
-        """Shuts the sockets down. Closing would not do, since forked workers hold copies."""
+        """Shuts the sockets down. Closing them would not wake the thread."""
         for end in self._ends:
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
@@ -183,3 +188,11 @@ def _servers_stop() -> None:
     """No thread may be registering memory when the driver shuts down."""
     for server in list(_servers.values()):
         server.stop()
+
+
+def _inherited_disown() -> None:
+    for server in list(_servers.values()):
+        server.disown()
+
+
+os.register_at_fork(after_in_child=_inherited_disown)

@@ -16,6 +16,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch.utils.data import dataloader
 
+from ._flushing import ResultQueue
 from ._lending import SlotServer, warn_once
 from ._packing import Packer
 from ._slots import SlotStore
@@ -115,7 +116,8 @@ def _collate_replace(iterator: Any, loader: Any) -> None:
         server = SlotServer(_store_of(loader), loader.num_workers, in_flight, pin_memory)
         server.stop_with(iterator)
         iterator._pinned_server = server
-        iterator._collate_fn = Packer(collate, server.token, server.worker_ends)
+        results = ResultQueue(iterator)
+        iterator._collate_fn = Packer(collate, server.token, server.worker_ends, results)
 
 
 def _forwards_batches(iterator: Any) -> bool:

@@ -18,6 +18,7 @@ from torch.utils import data
 from .._gather import gather
 from . import _channel
 from ._borrowing import Borrower, Loan, NoSlotError, aligned
+from ._flushing import ResultQueue
 from ._layout import Layout, Piece, View
 from ._redirecting import Redirection
 from ._stacking import FRUITLESS_BATCHES, is_plain
@@ -71,10 +72,17 @@ class _Splitter(ForkingPickler):
 class Packer:
     """Stands in for the user's collate function. Each worker gets a copy."""
 
-    def __init__(self, collate: Callable[[Any], Any], token: int, ends: list[socket.socket]):
+    def __init__(
+        self,
+        collate: Callable[[Any], Any],
+        token: int,
+        ends: list[socket.socket],
+        results: ResultQueue,
+    ) -> None:
         self._collate = collate
         self._token = token
         self._ends = ends
+        self._results = results
         self._main_pid = os.getpid()
         self._connected = False
         self._batches = 0
@@ -107,9 +115,11 @@ class Packer:
             return False  # the workers are threads, and pickle nothing
         if not _channel.is_greeted(self._ends[worker.id]):
             return False  # the iterator is of a kind that does not start the lending thread
-        self._borrower = Borrower(self._ends.pop(worker.id))
-        for end in self._ends:
-            end.close()
+        end = self._ends.pop(worker.id)
+        for other in self._ends:
+            other.close()
+        self._results.flush_at_exit(end)
+        self._borrower = Borrower(end)
         self._redirection = Redirection(self._borrower)
         self._connected = True
         return True
