@@ -1,39 +1,14 @@
 # SPDX-License-Identifier: MIT
 """Checkpoints while a framework changes what `torch.empty` returns."""
 
-from unittest import mock
-
 import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from checkpoints import DEVICES, assert_same, to
+from overrides import each_override
 from pinned.torch import dcp as ours
 from pinned.torch import load_file, load_into, safe_open, save_async, save_file
-from torch.overrides import TorchFunctionMode
-
-stock_empty = torch.empty
-
-
-def widened(*args, **kwargs):
-    """DeepSpeed's zero.Init likewise converts every float tensor, whatever dtype was asked for."""
-    tensor = stock_empty(*args, **kwargs)
-    return tensor.double() if tensor.is_floating_point() else tensor
-
-
-class Carving(TorchFunctionMode):
-    """Makes each tensor from the end of a larger one."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if function is not stock_empty:
-            return result
-        return result.new_empty(result.numel() + 2)[2:].view(result.shape)
-
-
-@pytest.fixture(params=["replaced", "mode"])
-def override(request):
-    return Carving if request.param == "mode" else lambda: mock.patch("torch.empty", widened)
 
 
 @pytest.fixture
@@ -45,6 +20,7 @@ def transposed(tensors):
     return {name: tensor.T.contiguous().T for name, tensor in tensors.items()}
 
 
+@each_override
 @pytest.mark.parametrize("device", DEVICES)
 def test_loading(tmp_path, override, tensors, device):
     safetensors.torch.save_file(tensors, path := tmp_path / "file")
@@ -57,6 +33,7 @@ def test_loading(tmp_path, override, tensors, device):
         assert_same(loaded, tensors)
 
 
+@each_override
 @pytest.mark.parametrize("device", DEVICES)
 def test_saving(tmp_path, override, tensors, device):
     source = transposed(to(tensors, device))
@@ -67,6 +44,7 @@ def test_saving(tmp_path, override, tensors, device):
     assert_same(load_file(tmp_path / "folder"), tensors)
 
 
+@each_override
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_distributed_checkpoints(tmp_path, override, tensors):
     ours._archive_ends.cache_clear()

@@ -3,6 +3,7 @@
 
 from unittest import mock
 
+import overrides
 import pytest
 import samples
 import torch
@@ -62,6 +63,13 @@ def test_without_workers_only_large_samples_go_our_way():
         assert_same(ours, list(data.DataLoader(dataset, 4)))
         assert bool(batches._collate_fn._patience) == large
     assert iter(DataLoader(IMAGES, 4))._collate_fn is data.default_collate
+
+
+@isolated(**RUNTIME)
+def test_pinned_stacks_where_empty_is_replaced():
+    with overrides.replaced():
+        ours = list(DataLoader(IMAGES, 4, sampler=range(8), pin_memory=True))
+    assert_same(ours, list(data.DataLoader(IMAGES, 4, sampler=range(8))))
 
 
 @isolated(**RUNTIME, PINNED_CONF="host_max:4M")

@@ -9,6 +9,7 @@ import pickle
 import pytest
 import samples
 import torch
+from overrides import each_override
 from pinned.torch import DataLoader
 from samples import Mapped, assert_same
 from torch.utils import data
@@ -56,6 +57,24 @@ def epochs(kind, dataset, options, stop=None):
 @pytest.mark.parametrize("case", CASES)
 def test_same_batches(case):
     assert_same(epochs(DataLoader, *CASES[case]), epochs(data.DataLoader, *CASES[case]))
+
+
+@each_override
+@pytest.mark.parametrize("case", ["drop_last", "stack", "no batching"])
+def test_same_where_empty_is_overridden(override, case):
+    source, options = CASES[case]
+    dataset = [source[index] for index in range(len(source))]  # making a sample may call `empty`
+    with override():
+        ours = epochs(DataLoader, dataset, options)
+    assert_same(ours, epochs(data.DataLoader, dataset, options))
+
+
+@each_override
+def test_large_samples_in_a_small_stack_where_empty_is_overridden(override):
+    dataset = [torch.full((20000,), index + 1.0) for index in range(4)]
+    with override():
+        ours = list(DataLoader(dataset, 2, num_workers=1))
+    assert_same(ours, list(data.DataLoader(dataset, 2)))
 
 
 @pytest.mark.parametrize("persistent", [False, True])

@@ -14,6 +14,7 @@ import torch
 from .._dlpack import bytes_interface
 from .._shared import SharedRegion
 from . import _channel
+from ._empty import tensor_make
 
 _ALIGNMENT = 256
 _BATCHES_REMEMBERED = 8
@@ -43,7 +44,7 @@ def storage_at(address: int, size: int, owner: object) -> torch.UntypedStorage:
 
 def tensor_on(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
     """`layout` is the offset, the shape and, unless they are the usual ones, the strides."""
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
+    return tensor_make((0,), dtype, "cpu").set_(storage, *layout)
 
 
 class Loan:

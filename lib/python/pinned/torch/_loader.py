@@ -28,6 +28,7 @@ _Sample_co = TypeVar("_Sample_co", covariant=True)
 # must find out before they start, while the loader can still run unchanged.
 _privates_find = operator.attrgetter(
     "_C.DisableTorchFunction",
+    "_C._VariableFunctions.empty",
     "_C._are_functorch_transforms_active",
     "_C._has_storage",
     "_C._is_torch_function_mode_enabled",

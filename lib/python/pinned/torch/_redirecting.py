@@ -15,6 +15,7 @@ import torch
 from torch.utils.data._utils import collate
 
 from ._borrowing import Borrower
+from ._empty import tensor_make
 from ._stacking import LARGE_STACK_BYTES, stack_bytes, stack_into, stock_stack, stock_tensor_collate
 
 # A stack in a slot is not freed until its batch is, so only this many per batch go there.
@@ -22,7 +23,7 @@ _STACKS_PER_BATCH = 32
 
 
 def _ordinary_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    return tensor_make(shape, dtype, "cpu")
 
 
 class _Stack:

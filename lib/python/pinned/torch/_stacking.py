@@ -8,6 +8,7 @@ import torch
 from torch.utils.data._utils import collate
 
 from .._gather import gather
+from ._empty import tensor_make
 
 # Returns None to leave the choice of memory to PyTorch.
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor | None]
@@ -91,7 +92,7 @@ def stack_into(allocate: Allocate, samples: Sequence[Any], *, convert: bool) -> 
 
 
 def _pinned_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+    return tensor_make(shape, dtype, "cpu", pin_memory=True)
 
 
 class PinningCollate:

@@ -12,6 +12,7 @@ import torch
 from torch._utils import ExceptionWrapper
 
 from ._borrowing import storage_at, tensor_on
+from ._empty import tensor_make
 from ._layout import View
 from ._lending import SlotServer, server_find, warn_once
 
@@ -67,9 +68,8 @@ def _storage_new(size: int, pin: bool) -> torch.UntypedStorage:
     if pin:
         # If pinning fails, deliver the batch in ordinary memory rather than fail.
         with contextlib.suppress(RuntimeError):
-            pinned = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-            return pinned.untyped_storage()
-    return torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()
+            return tensor_make((size,), torch.uint8, "cpu", pin_memory=True).untyped_storage()
+    return tensor_make((size,), torch.uint8, "cpu").untyped_storage()
 
 
 def _storage_copy(source: int | bytes, size: int, pin: bool) -> torch.UntypedStorage:

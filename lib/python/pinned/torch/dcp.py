@@ -39,8 +39,9 @@ from torch.futures import Future
 from .._transfers import read_flags
 from ._checkpoint.draft import FileDraft, file_settle, files_remove, folder_make, folder_sync
 from ._checkpoint.reading import OpenFile, Stored, tensors_fill
-from ._checkpoint.tensors import streams_wait, tensor_check, tensor_make
+from ._checkpoint.tensors import streams_wait, tensor_check
 from ._checkpoint.writing import Part, bytes_part, files_divide, files_write, tensors_stage
+from ._empty import tensor_make
 
 __all__ = ["Reader", "Stager", "Writer"]
 

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from ..._transfers import read_flags
+from .._empty import tensor_make
 from .header import Entry, header_read
 from .index import INDEX_SUFFIX, checkpoint_find, index_read
 from .progress import progress_bar
 from .reading import OpenFile, Stored, tensor_read, tensors_fill
-from .tensors import tensor_check, tensor_make
+from .tensors import tensor_check
 
 Device = str | int | torch.device | None
 FileName = str | os.PathLike[str]

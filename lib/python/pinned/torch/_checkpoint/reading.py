@@ -11,15 +11,8 @@ import torch
 
 from ... import _lib
 from ..._transfers import RANGE, Progress, Transfers
-from .tensors import (
-    BUFFER_BYTES,
-    halves,
-    is_plain,
-    pool_for,
-    streams_wait,
-    tensor_make,
-    values_copy,
-)
+from .._empty import tensor_make
+from .tensors import BUFFER_BYTES, halves, is_plain, pool_for, streams_wait, values_copy
 
 # Reading through a gap of this size costs less than another system call.
 _GAP_BYTES = 256

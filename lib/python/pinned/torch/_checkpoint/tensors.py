@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: MIT
 """What the loader can do with a tensor's memory, and when."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import torch
 
@@ -9,21 +9,6 @@ from ..._pool import Pool, default_pool, unregistered_pool
 
 # The most that is converted, gathered or reordered at once.
 BUFFER_BYTES = 64 << 20
-
-
-def tensor_make(
-    shape: Sequence[int], dtype: torch.dtype, device: torch.device | str, pin_memory: bool = False
-) -> torch.Tensor:
-    """A contiguous tensor of exactly this shape and dtype, at the start of its own storage.
-
-    `torch.empty` does not promise that: a function mode may change its result, and DeepSpeed's
-    `zero.Init` replaces it with one that converts all floats.
-    """
-    with torch._C.DisableTorchFunction():
-        # Naming `size` spares PyTorch a search of the overloads, which is half of the call's time.
-        return torch._C._VariableFunctions.empty(
-            size=shape, dtype=dtype, device=device, pin_memory=pin_memory
-        )
 
 
 def tensor_check(name: str, tensor: object) -> None:

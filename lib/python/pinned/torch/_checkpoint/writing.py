@@ -10,15 +10,8 @@ import torch
 from ... import _lib
 from ..._array import empty
 from ..._transfers import RANGE, Progress, Transfers
-from .tensors import (
-    BUFFER_BYTES,
-    halves,
-    is_plain,
-    pool_for,
-    streams_wait,
-    tensor_make,
-    values_copy,
-)
+from .._empty import tensor_make
+from .tensors import BUFFER_BYTES, halves, is_plain, pool_for, streams_wait, values_copy
 
 POOL_GRAIN = 2 << 20  # pools grow by multiples of this
 _BLOCK_BYTES = 256 << 20

@@ -1,0 +1,21 @@
+# SPDX-License-Identifier: MIT
+"""Makes the tensors whose memory we fill by address."""
+
+from collections.abc import Sequence
+
+import torch
+
+
+def tensor_make(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device | str, pin_memory: bool = False
+) -> torch.Tensor:
+    """A contiguous tensor of exactly this shape and dtype, at the start of its own storage.
+
+    `torch.empty` does not promise that: a function mode may change its result, and DeepSpeed's
+    `zero.Init` replaces it with one that converts all floats.
+    """
+    with torch._C.DisableTorchFunction():
+        # Naming `size` spares PyTorch a search of the overloads, which is half of the call's time.
+        return torch._C._VariableFunctions.empty(
+            size=shape, dtype=dtype, device=device, pin_memory=pin_memory
+        )
