@@ -42,6 +42,11 @@ def image(index):
     return torch.full((3, 160, 160), float(index)), index
 
 
+def small(index):
+    """A batch of four needs no slot, but two such batches would fill PyTorch's pipe."""
+    return torch.full((3000,), float(index))
+
+
 def nested(index):
     return {
         "image": torch.arange(30000.0).view(3, 100, 100) + index,

@@ -7,14 +7,15 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
 import samples
 import torch
 from pinned.torch import DataLoader
-from samples import Mapped
-from support import environment, isolated, python
+from samples import Mapped, small
+from support import RUNTIME, environment, isolated, python
 
 
 def announce():
@@ -28,11 +29,6 @@ def image_once_orphaned(index):
     while os.getppid() == parent:
         time.sleep(0.01)
     return samples.image(index)
-
-
-def small(index):
-    """Four of these travel in PyTorch's pipe, and two such batches are more than it holds."""
-    return torch.zeros(3000)
 
 
 def small_announced(index):
@@ -63,35 +59,57 @@ def test_workers_end_with_a_killed_parent(make, method):
                 os.killpg(parent.pid, signal.SIGKILL)
 
 
-@isolated
-def test_interrupted_workers_need_not_be_terminated():
-    """After Ctrl-C, PyTorch waits five seconds for each worker and then terminates it."""
-    interrupted = multiprocessing.Semaphore(0)
+def interrupting(index):
+    if index >= 16:  # each worker's third batch
+        raise KeyboardInterrupt
+    return small(index)
 
-    def interrupting(index):
-        if index >= 16:  # each worker's third batch
-            interrupted.release()
-            raise KeyboardInterrupt
+
+def test_interrupted_workers_end_and_their_batches_still_arrive():
+    batches = iter(DataLoader(Mapped(interrupting, 400), 4, num_workers=2, prefetch_factor=3))
+    for worker in batches._workers:
+        worker.join(60)
+    assert [worker.exitcode for worker in batches._workers] == [0, 0]
+    for index in range(4):
+        samples.assert_same(next(batches), torch.stack([small(4 * index + i) for i in range(4)]))
+
+
+@isolated
+def test_killed_worker_leaves_no_half_batch_to_wait_for():
+    reached = multiprocessing.Event()
+
+    def stalling(index):
+        if index == 12:
+            time.sleep(0.5)  # lets the earlier batches go out
+            reached.set()
+            time.sleep(600)
         return small(index)
 
-    batches = iter(DataLoader(Mapped(interrupting, 400), 4, num_workers=2, prefetch_factor=3))
-    workers = batches._workers
-    assert all(interrupted.acquire(timeout=60) for _ in workers)
-    time.sleep(0.5)  # lets them leave their loop before they are told to
-    del batches
-    assert [worker.exitcode for worker in workers] == [0, 0]
+    def read():
+        batches = iter(DataLoader(Mapped(stalling, 400), 4, num_workers=1, prefetch_factor=4))
+        assert reached.wait(60)
+        batches._workers[0].kill()
+        with pytest.raises(RuntimeError, match="exited unexpectedly"):
+            list(batches)
+        noticed.set()
+
+    # In the main thread, PyTorch's handler of SIGCHLD would raise before any read.
+    noticed = threading.Event()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    threading.Thread(target=read, daemon=True).start()
+    assert noticed.wait(60)
 
 
-@isolated
-def test_interrupted_worker_still_sends_what_it_has_made():
-    def interrupting(index):
-        if index == 12:
-            raise KeyboardInterrupt
-        return small(index) + index
-
-    batches = iter(DataLoader(Mapped(interrupting, 400), 4, num_workers=1, prefetch_factor=4))
-    time.sleep(1)
-    assert [int(next(batches)[0, 0]) for _ in range(3)] == [0, 4, 8]
+@isolated(**RUNTIME)
+def test_early_exits_leave_no_thread():
+    loader = DataLoader(Mapped(small, 400), 4, num_workers=2, pin_memory=True, prefetch_factor=4)
+    for _ in range(20):
+        next(iter(loader))
+    others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
+    deadline = time.monotonic() + 30
+    for thread in others:
+        thread.join(max(0, deadline - time.monotonic()))
+    assert not any(thread.is_alive() for thread in others)
 
 
 def test_exit_in_mid_epoch():

@@ -131,10 +131,9 @@ def test_nothing_outlives_the_loader():
                 break
     del _
     deadline = time.monotonic() + 10
-    while (open_descriptors(), threading.active_count()) > before and time.monotonic() < deadline:
+    while open_descriptors() > before[0] or threading.active_count() > before[1]:
+        assert time.monotonic() < deadline, (open_descriptors(), threading.enumerate())
         time.sleep(0.05)
-    assert open_descriptors() <= before[0]
-    assert threading.active_count() <= before[1]
 
 
 @isolated

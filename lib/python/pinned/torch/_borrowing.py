@@ -77,6 +77,7 @@ class Borrower:
 
     def __init__(self, end: socket.socket) -> None:
         self._end = end
+        self._unanswered = False
         self._regions: dict[int, SharedRegion] = {}
         self._recent: collections.deque[int] = collections.deque([0], _BATCHES_REMEMBERED)
         self._loans: list[Loan] = []  # of the batch being made
@@ -144,8 +145,7 @@ class Borrower:
         idle = [loan for loan in self._aside if not loan.has_tensors()]
         self._aside = [loan for loan in self._aside if loan not in idle]
         unused, self._unmapped = self._unmapped + [loan.slot for loan in idle], []
-        _channel.send(self._end, _channel.Request(size, set(self._regions), unused))
-        grant, fd = self._reply()
+        grant, fd = self._ask(_channel.Request(size, set(self._regions), unused))
         for slot in grant.retired:
             self._regions.pop(slot, None)
         if grant.slot not in self._regions:
@@ -159,8 +159,15 @@ class Borrower:
             self._unmapped = []
         return Loan(grant.slot, self._regions[grant.slot])
 
-    def _reply(self) -> tuple[_channel.Grant, int | None]:
+    def _ask(self, request: _channel.Request) -> tuple[_channel.Grant, int | None]:
+        # If a signal's handler raised while we waited, the next reply is for that earlier request.
+        if self._unanswered:
+            raise NoSlotError("a worker's request for a slot was left unanswered")
+        self._unanswered = True
+        _channel.send(self._end, request)
+        _channel.wait(self._end)
         reply, fd = _channel.receive(self._end)
+        self._unanswered = False
         if isinstance(reply, _channel.Refusal):
             raise NoSlotError(reply.reason)
         assert isinstance(reply, _channel.Grant)

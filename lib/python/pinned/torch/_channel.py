@@ -25,6 +25,15 @@ class Refusal(NamedTuple):
     reason: str
 
 
+class WorkerEnds(NamedTuple):
+    requests: socket.socket
+    mail: socket.socket  # see `_mailbox`
+
+    def close(self) -> None:
+        self.requests.close()
+        self.mail.close()
+
+
 def pair() -> tuple[socket.socket, socket.socket]:
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
@@ -40,15 +49,6 @@ def is_greeted(end: socket.socket) -> bool:
         return bool(end.recv(1))
     except OSError:
         return False
-    finally:
-        end.setblocking(True)
-
-
-def is_hung_up(end: socket.socket) -> bool:
-    """Whether the iterator has shut down, or its process has died."""
-    poll = select.poll()
-    poll.register(end, select.POLLHUP)
-    return bool(poll.poll(0))
 
 
 def send(end: socket.socket, message: Request | Grant | Refusal, fd: int | None = None) -> None:
@@ -57,6 +57,13 @@ def send(end: socket.socket, message: Request | Grant | Refusal, fd: int | None 
         end.send(data, socket.MSG_NOSIGNAL)
     else:
         socket.send_fds(end, [data], [fd])
+
+
+def wait(end: socket.socket) -> None:
+    """Waits for a message. A blocking socket would not do: all its holders can change that mode."""
+    poll = select.poll()
+    poll.register(end, select.POLLIN)
+    poll.poll()
 
 
 def receive(end: socket.socket) -> tuple[object, int | None]:

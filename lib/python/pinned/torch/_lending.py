@@ -18,6 +18,7 @@ import torch
 from .. import _lib
 from . import _channel
 from ._install import host_installed
+from ._mailbox import Mailboxes
 from ._slots import Slot, SlotStore, slot_exists
 
 # How many batches the user and the GPU may hold before later ones are copied out of their slots.
@@ -54,9 +55,10 @@ class SlotServer:
         self._device: int | None = None  # the GPU that batches are pinned for, once they are
         self._may_pin = bool(torch.version.cuda)
         self._pin_memory = pin_memory
-        pairs = [_channel.pair() for _ in range(workers)]
-        self.worker_ends = [end for _, end in pairs]
-        self._ends = [end for end, _ in pairs]
+        pairs = [(_channel.pair(), _channel.pair()) for _ in range(workers)]
+        self.worker_ends = [_channel.WorkerEnds(requests[1], mail[1]) for requests, mail in pairs]
+        self._ends = [requests[0] for requests, _ in pairs]
+        self.mailboxes = Mailboxes([mail[0] for _, mail in pairs])
         self._store = store
         self._limit = in_flight + _HELD_BATCHES
         self._granted: dict[int, tuple[Slot, int]] = {}
@@ -83,13 +85,14 @@ class SlotServer:
         self.pins()
         for end in self._ends:
             _channel.greet(end)
-        for end in self.worker_ends:
-            end.close()
+        for ends in self.worker_ends:
+            ends.close()
         self._thread = threading.Thread(target=self._serve, name=_THREAD_NAME, daemon=True)
         self._thread.start()
 
     def stop_with(self, iterator: object) -> None:
         _lib.when_collected(iterator, self.stop)
+        _lib.when_collected(iterator, self.mailboxes.close)  # letters outlast workers and thread
 
     def stop(self) -> None:
         if self._pid != os.getpid():
@@ -110,6 +113,7 @@ class SlotServer:
         """In a forked child: lets go of the sockets, so that they close if the parent dies."""
         for end in self._ends:
             end.close()
+        self.mailboxes.close()
 
     def deliver(self, slot_id: int) -> tuple[Slot, object]:
         """Takes a filled slot over from its worker. Returns it and its lease."""
@@ -131,8 +135,10 @@ class SlotServer:
                 end.shutdown(socket.SHUT_RDWR)
 
     def _close(self) -> None:
-        for end in (*self._ends, *self.worker_ends):
+        for end in self._ends:
             end.close()
+        for ends in self.worker_ends:
+            ends.close()
 
     def _serve(self) -> None:
         try:

@@ -6,7 +6,7 @@ object is not copied or replaced. Only its iterator's collate function is swappe
 
 In a worker, that function writes the batch to a slot and returns a small description of it
 (`_packing`). Unpickling the description in this process rebuilds the batch (`_unpacking`). `_slots`
-owns the memory, and `_lending` hands it to the workers.
+owns the memory, and `_lending` hands it to the workers. Small pieces go by `_mailbox` instead.
 """
 
 import functools
@@ -16,7 +16,6 @@ from typing import Any, Self, TypeVar
 import torch
 from torch.utils.data import dataloader
 
-from ._flushing import ResultQueue
 from ._lending import SlotServer, warn_once
 from ._packing import Packer
 from ._slots import SlotStore
@@ -117,8 +116,7 @@ def _collate_replace(iterator: Any, loader: Any) -> None:
         server = SlotServer(_store_of(loader), loader.num_workers, in_flight, pin_memory)
         server.stop_with(iterator)
         iterator._pinned_server = server
-        results = ResultQueue(iterator)
-        iterator._collate_fn = Packer(collate, server.token, server.worker_ends, results)
+        iterator._collate_fn = Packer(collate, server.token, server.worker_ends)
 
 
 def _forwards_batches(iterator: Any) -> bool:

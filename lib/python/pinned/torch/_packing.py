@@ -6,7 +6,6 @@ import ctypes
 import io
 import os
 import pickle
-import socket
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -18,14 +17,12 @@ from torch.utils import data
 from .._gather import gather
 from . import _channel
 from ._borrowing import Borrower, Loan, NoSlotError, aligned
-from ._flushing import ResultQueue
 from ._layout import Layout, Piece, View
+from ._mailbox import LETTER_BYTES, Letter, Sender
 from ._redirecting import Redirection
 from ._stacking import FRUITLESS_BATCHES, is_plain
 from ._unpacking import InSlot, Parcel, Place, tensor_at
 
-# Up to this much goes through PyTorch's pipe, which is quicker than asking for a slot.
-_INLINE_BYTES = 64 << 10
 # Packing only slows down a batch that has no tensors. So until we have seen a tensor, we pack just
 # the first few batches, and then one in this many.
 _LOOK_EVERY_BATCHES = 256
@@ -72,17 +69,10 @@ class _Splitter(ForkingPickler):
 class Packer:
     """Stands in for the user's collate function. Each worker gets a copy."""
 
-    def __init__(
-        self,
-        collate: Callable[[Any], Any],
-        token: int,
-        ends: list[socket.socket],
-        results: ResultQueue,
-    ) -> None:
+    def __init__(self, collate: Callable[[Any], Any], token: int, ends: list[_channel.WorkerEnds]):
         self._collate = collate
         self._token = token
         self._ends = ends
-        self._results = results
         self._main_pid = os.getpid()
         self._connected = False
         self._batches = 0
@@ -101,8 +91,8 @@ class Packer:
         try:
             pieces, views = self._collate_and_split(samples)
             self._seen_tensors |= bool(views)
-            places = self._pieces_place(pieces)
-            return Parcel(self._token, places, views, self._borrower.refusal)
+            places, letter = self._pieces_place(pieces)
+            return Parcel(self._token, places, letter, views, self._borrower.refusal)
         finally:
             self._borrower.finish({place.slot for place in places if isinstance(place, InSlot)})
 
@@ -113,13 +103,13 @@ class Packer:
         worker = data.get_worker_info()
         if worker is None or os.getpid() == self._main_pid:
             return False  # the workers are threads, and pickle nothing
-        if not _channel.is_greeted(self._ends[worker.id]):
+        if not _channel.is_greeted(self._ends[worker.id].requests):
             return False  # the iterator is of a kind that does not start the lending thread
-        end = self._ends.pop(worker.id)
-        for other in self._ends:
-            other.close()
-        self._results.flush_at_exit(end)
-        self._borrower = Borrower(end)
+        own = self._ends.pop(worker.id)
+        for others in self._ends:
+            others.close()
+        self._borrower = Borrower(own.requests)
+        self._sender = Sender(worker.id, own.mail)
         self._redirection = Redirection(self._borrower)
         self._connected = True
         return True
@@ -147,7 +137,7 @@ class Packer:
         pickled = np.frombuffer(output.getbuffer(), np.uint8)
         return [*layout.pieces, Piece(pickled.ctypes.data, pickled.size, pickled)], layout.views
 
-    def _pieces_place(self, pieces: list[Piece]) -> list[Place]:
+    def _pieces_place(self, pieces: list[Piece]) -> tuple[list[Place], Letter | None]:
         """Decides how each piece travels, and copies it there if need be.
 
         A piece that is in a slot stays there, unless a tensor in this worker could still change
@@ -155,19 +145,26 @@ class Packer:
         """
         withheld = self._borrower.withhold_used()
         places: dict[int, Place] = {}
-        inline, moving = 0, []
+        mailed: dict[int, bytes] = {}
+        offset, moving = 0, []
         for index, piece in sorted(enumerate(pieces), key=lambda pair: pair[1].size):
             if isinstance(piece.owner, Loan) and piece.owner not in withheld:
                 places[index] = _in_slot(piece.owner, piece.address, piece.size)
-            elif (inline := inline + piece.size) <= _INLINE_BYTES:
-                places[index] = ctypes.string_at(piece.address, piece.size)
+            elif offset + piece.size <= LETTER_BYTES:
+                places[index] = slice(offset, offset + piece.size)
+                offset += piece.size
+                if piece.size:
+                    mailed[index] = ctypes.string_at(piece.address, piece.size)
             else:
                 moving.append(index)
+        letter = self._sender.post(list(mailed.values())) if mailed else None
+        if letter is None:
+            moving += mailed
         remaining = sum(aligned(pieces[index].size) for index in moving)
         for index in moving:
             remaining -= aligned(pieces[index].size)
             places[index] = self._piece_move(pieces[index], remaining)
-        return [places[index] for index in range(len(pieces))]
+        return [places[index] for index in range(len(pieces))], letter
 
     def _piece_move(self, piece: Piece, then: int) -> Place:
         with contextlib.suppress(NoSlotError):

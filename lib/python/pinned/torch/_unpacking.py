@@ -15,6 +15,7 @@ from ._borrowing import storage_at, tensor_on
 from ._empty import tensor_make
 from ._layout import View
 from ._lending import SlotServer, server_find, warn_once
+from ._mailbox import Letter
 
 # A batch's smallest tensors are copied out of the slot, up to the larger of these two limits. Users
 # tend to keep such tensors, labels for instance, and each would keep a whole slot from being
@@ -31,8 +32,8 @@ class InSlot(NamedTuple):
     size: int
 
 
-# Where a piece travels: in a slot, in the message itself, or in PyTorch's own shared memory.
-Place = InSlot | bytes | torch.UntypedStorage
+# Where a piece travels: in a slot, in a part of the letter, or in PyTorch's own shared memory.
+Place = InSlot | slice | torch.UntypedStorage
 
 
 @dataclasses.dataclass
@@ -41,11 +42,12 @@ class Parcel:
 
     token: int
     places: list[Place]  # the last holds the batch's pickle
+    letter: Letter | None
     views: dict[int, View]
     refusal: str | None  # why the worker got no slot
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _parcel_open, (self.token, self.places, self.views, self.refusal)
+        return _parcel_open, (self.token, self.places, self.letter, self.views, self.refusal)
 
 
 def tensor_at(position: int) -> torch.Tensor:
@@ -81,15 +83,16 @@ def _storage_copy(source: int | bytes, size: int, pin: bool) -> torch.UntypedSto
 class _Delivery:
     """Holds the slots of one parcel while it is being opened."""
 
-    def __init__(self, server: SlotServer, places: list[Place]) -> None:
+    def __init__(self, server: SlotServer, places: list[Place], letter: Letter | None) -> None:
         in_slots = [place for place in places if isinstance(place, InSlot)]
         self._copied = set(in_slots) if server.crowded() else _smallest(in_slots)
         self._slots = {slot: server.deliver(slot) for slot in {place.slot for place in in_slots}}
+        self._letter = server.mailboxes.collect(letter) if letter else b""
         self._pin = server.pins()
 
     def storage(self, place: Place) -> torch.UntypedStorage:
-        if isinstance(place, bytes):
-            return _storage_copy(place, len(place), self._pin)
+        if isinstance(place, slice):
+            return _storage_copy(self._letter[place], place.stop - place.start, self._pin)
         if not isinstance(place, InSlot):
             return place
         slot, lease = self._slots[place.slot]
@@ -99,8 +102,8 @@ class _Delivery:
         return storage_at(slot.ptr + place.offset, place.size, lease)
 
     def buffer(self, place: Place) -> Any:
-        if isinstance(place, bytes):
-            return place
+        if isinstance(place, slice):
+            return self._letter[place]
         if isinstance(place, InSlot):
             address = self._slots[place.slot][0].ptr + place.offset
             return (ctypes.c_char * place.size).from_address(address)
@@ -108,10 +111,14 @@ class _Delivery:
 
 
 def _parcel_open(
-    token: int, places: list[Place], views: dict[int, View], refusal: str | None
+    token: int,
+    places: list[Place],
+    letter: Letter | None,
+    views: dict[int, View],
+    refusal: str | None,
 ) -> Any:
     try:
-        delivery = _Delivery(server_find(token), places)
+        delivery = _Delivery(server_find(token), places, letter)
         if refusal:
             warn_once("slot", "pinned.torch sends some batches in PyTorch's slower way", refusal)
         storages = [delivery.storage(place) for place in places[:-1]]
