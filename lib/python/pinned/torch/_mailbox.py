@@ -6,18 +6,13 @@ A worker that is blocked there cannot exit, and if killed leaves half a message 
 reader. A letter is sent whole or not at all, and nobody waits for one.
 """
 
+import pickle
 import socket
-import struct
-from typing import NamedTuple
 
 LETTER_BYTES = 64 << 10
-_NUMBER = struct.Struct("Q")
 
-
-class Letter(NamedTuple):
-    worker: int
-    number: int
-    size: int
+# The worker, the letter's number and its size. A class would take longer to pickle than to send.
+Letter = tuple[int, int, int]
 
 
 class Sender:
@@ -27,15 +22,15 @@ class Sender:
         self._end.setblocking(False)
         self._number = 0
 
-    def post(self, contents: list[bytes]) -> Letter | None:
+    def post(self, pieces: dict[int, bytes]) -> Letter | None:
         """Returns None if the mailbox is full or closed."""
         self._number += 1
-        message = b"".join([*contents, _NUMBER.pack(self._number)])
+        message = pickle.dumps((self._number, pieces))
         try:
             self._end.send(message, socket.MSG_NOSIGNAL)
         except OSError:
             return None
-        return Letter(self._worker, self._number, len(message))
+        return self._worker, self._number, len(message)
 
 
 class Mailboxes:
@@ -46,12 +41,14 @@ class Mailboxes:
         for end in ends:
             end.setblocking(False)
 
-    def collect(self, letter: Letter) -> bytes:
+    def collect(self, letter: Letter) -> dict[int, bytes]:
         """Drops the letters before it, whose batches were lost to an exception."""
-        number = _NUMBER.pack(letter.number)
-        while message := self._ends[letter.worker].recv(letter.size + 1):
-            if len(message) == letter.size and message.endswith(number):
-                return message
+        worker, number, size = letter
+        while message := self._ends[worker].recv(size + 1):
+            if len(message) == size:
+                found: tuple[int, dict[int, bytes]] = pickle.loads(message)
+                if found[0] == number:
+                    return found[1]
         raise EOFError("a worker's mailbox lacks a part of this batch")
 
     def close(self) -> None:

@@ -32,8 +32,8 @@ def _is_ours_to_send(tensor: torch.Tensor) -> bool:
     if not is_plain(tensor):
         return False
     # PyTorch sends a shared tensor without a copy, and both sides go on seeing its changes.
-    shared = tensor.is_shared()  # type: ignore[no-untyped-call]
-    return not (shared and tensor.nbytes == tensor.untyped_storage().nbytes())
+    storage = tensor.untyped_storage()
+    return not (storage.is_shared() and tensor.nbytes == storage.nbytes())
 
 
 class _Splitter(ForkingPickler):
@@ -87,14 +87,15 @@ class Packer:
         self._batches += 1
         if not self._seen_tensors and not self._is_time_to_look():
             return self._collate(samples)
-        places: list[Place] = []
+        places: dict[int, Place] = {}
         try:
             pieces, views = self._collate_and_split(samples)
             self._seen_tensors |= bool(views)
             places, letter = self._pieces_place(pieces)
-            return Parcel(self._token, places, letter, views, self._borrower.refusal)
+            fields = {at: tuple(view) for at, view in views.items()}  # quicker to pickle
+            return Parcel(self._token, places, letter, fields, self._borrower.refusal)
         finally:
-            self._borrower.finish({place.slot for place in places if isinstance(place, InSlot)})
+            self._borrower.finish({at.slot for at in places.values() if isinstance(at, InSlot)})
 
     def _is_time_to_look(self) -> bool:
         return self._batches <= FRUITLESS_BATCHES or self._batches % _LOOK_EVERY_BATCHES == 0
@@ -137,7 +138,7 @@ class Packer:
         pickled = np.frombuffer(output.getbuffer(), np.uint8)
         return [*layout.pieces, Piece(pickled.ctypes.data, pickled.size, pickled)], layout.views
 
-    def _pieces_place(self, pieces: list[Piece]) -> tuple[list[Place], Letter | None]:
+    def _pieces_place(self, pieces: list[Piece]) -> tuple[dict[int, Place], Letter | None]:
         """Decides how each piece travels, and copies it there if need be.
 
         A piece that is in a slot stays there, unless a tensor in this worker could still change
@@ -146,25 +147,24 @@ class Packer:
         withheld = self._borrower.withhold_used()
         places: dict[int, Place] = {}
         mailed: dict[int, bytes] = {}
-        offset, moving = 0, []
+        small, moving = 0, []
         for index, piece in sorted(enumerate(pieces), key=lambda pair: pair[1].size):
             if isinstance(piece.owner, Loan) and piece.owner not in withheld:
                 places[index] = _in_slot(piece.owner, piece.address, piece.size)
-            elif offset + piece.size <= LETTER_BYTES:
-                places[index] = slice(offset, offset + piece.size)
-                offset += piece.size
-                if piece.size:
-                    mailed[index] = ctypes.string_at(piece.address, piece.size)
+            elif not piece.size:
+                places[index] = b""
+            elif (small := small + piece.size) <= LETTER_BYTES:
+                mailed[index] = ctypes.string_at(piece.address, piece.size)
             else:
                 moving.append(index)
-        letter = self._sender.post(list(mailed.values())) if mailed else None
+        letter = self._sender.post(mailed) if mailed else None
         if letter is None:
             moving += mailed
         remaining = sum(aligned(pieces[index].size) for index in moving)
         for index in moving:
             remaining -= aligned(pieces[index].size)
             places[index] = self._piece_move(pieces[index], remaining)
-        return [places[index] for index in range(len(pieces))], letter
+        return places, letter
 
     def _piece_move(self, piece: Piece, then: int) -> Place:
         with contextlib.suppress(NoSlotError):

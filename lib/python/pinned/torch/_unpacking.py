@@ -13,7 +13,6 @@ from torch._utils import ExceptionWrapper
 
 from ._borrowing import storage_at, tensor_on
 from ._empty import tensor_make
-from ._layout import View
 from ._lending import SlotServer, server_find, warn_once
 from ._mailbox import Letter
 
@@ -32,8 +31,10 @@ class InSlot(NamedTuple):
     size: int
 
 
-# Where a piece travels: in a slot, in a part of the letter, or in PyTorch's own shared memory.
-Place = InSlot | slice | torch.UntypedStorage
+# Where a piece is: in a slot, at hand because it is small, or in PyTorch's own shared memory.
+Place = InSlot | bytes | torch.UntypedStorage
+# For each tensor, the fields of its `_layout.View`.
+Views = dict[int, tuple[Any, ...]]
 
 
 @dataclasses.dataclass
@@ -41,9 +42,9 @@ class Parcel:
     """What a worker sends in place of a batch. Unpickling it gives the batch."""
 
     token: int
-    places: list[Place]  # the last holds the batch's pickle
-    letter: Letter | None
-    views: dict[int, View]
+    places: dict[int, Place]  # by the piece's index; the last piece is the batch's pickle
+    letter: Letter | None  # holds the pieces that `places` lacks
+    views: Views
     refusal: str | None  # why the worker got no slot
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -83,16 +84,15 @@ def _storage_copy(source: int | bytes, size: int, pin: bool) -> torch.UntypedSto
 class _Delivery:
     """Holds the slots of one parcel while it is being opened."""
 
-    def __init__(self, server: SlotServer, places: list[Place], letter: Letter | None) -> None:
+    def __init__(self, server: SlotServer, places: list[Place]) -> None:
         in_slots = [place for place in places if isinstance(place, InSlot)]
         self._copied = set(in_slots) if server.crowded() else _smallest(in_slots)
         self._slots = {slot: server.deliver(slot) for slot in {place.slot for place in in_slots}}
-        self._letter = server.mailboxes.collect(letter) if letter else b""
         self._pin = server.pins()
 
     def storage(self, place: Place) -> torch.UntypedStorage:
-        if isinstance(place, slice):
-            return _storage_copy(self._letter[place], place.stop - place.start, self._pin)
+        if isinstance(place, bytes):
+            return _storage_copy(place, len(place), self._pin)
         if not isinstance(place, InSlot):
             return place
         slot, lease = self._slots[place.slot]
@@ -102,8 +102,8 @@ class _Delivery:
         return storage_at(slot.ptr + place.offset, place.size, lease)
 
     def buffer(self, place: Place) -> Any:
-        if isinstance(place, slice):
-            return self._letter[place]
+        if isinstance(place, bytes):
+            return place
         if isinstance(place, InSlot):
             address = self._slots[place.slot][0].ptr + place.offset
             return (ctypes.c_char * place.size).from_address(address)
@@ -111,18 +111,18 @@ class _Delivery:
 
 
 def _parcel_open(
-    token: int,
-    places: list[Place],
-    letter: Letter | None,
-    views: dict[int, View],
-    refusal: str | None,
+    token: int, known: dict[int, Place], letter: Letter | None, views: Views, refusal: str | None
 ) -> Any:
     try:
-        delivery = _Delivery(server_find(token), places, letter)
+        server = server_find(token)
+        if letter:
+            known.update(server.mailboxes.collect(letter))
+        places = [known[index] for index in range(len(known))]
+        delivery = _Delivery(server, places)
         if refusal:
             warn_once("slot", "pinned.torch sends some batches in PyTorch's slower way", refusal)
         storages = [delivery.storage(place) for place in places[:-1]]
-        before = _tensors.set({at: tensor_on(storages[v.piece], *v[1:]) for at, v in views.items()})
+        before = _tensors.set({at: tensor_on(storages[v[0]], *v[1:]) for at, v in views.items()})
         try:
             return pickle.loads(delivery.buffer(places[-1]))
         finally:
