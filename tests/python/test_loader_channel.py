@@ -1,6 +1,9 @@
 # SPDX-License-Identifier: MIT
 """No batch gets another's memory or bytes when the workers' sockets are disturbed."""
 
+import errno
+import multiprocessing
+import resource
 import signal
 import socket
 import time
@@ -9,9 +12,9 @@ from unittest import mock
 import pytest
 import samples
 import torch
-from pinned.torch import DataLoader, _slots, _unpacking
+from pinned.torch import DataLoader, _channel, _mailbox, _slots, _unpacking
 from samples import Mapped, assert_same, in_slot, small
-from support import isolated
+from support import isolated, open_descriptors
 from torch.utils import data
 
 
@@ -54,29 +57,61 @@ def test_alarm_while_waiting_for_a_slot():
     def give_up(*_):
         raise LookupError("too slow")
 
-    def impatient(batch):
-        if batch[0][0] == 0:
-            signal.signal(signal.SIGALRM, give_up)
-            signal.setitimer(signal.ITIMER_REAL, 1)
-        return data.default_collate(batch)
+    def interrupted_once(end):
+        _channel.wait = wait
+        signal.signal(signal.SIGALRM, give_up)
+        signal.raise_signal(signal.SIGALRM)
 
-    with slow_grants(3), pytest.warns(UserWarning, match="slower way: .*unanswered"):
-        batches = iter(DataLoader(Mapped(growing, 3), 1, num_workers=1, collate_fn=impatient))
+    wait, _channel.wait = _channel.wait, interrupted_once
+    with pytest.warns(UserWarning, match="slower way: .*unanswered"):
+        batches = iter(DataLoader(Mapped(growing, 3), 1, num_workers=1))
         with pytest.raises(LookupError, match="too slow"):
             next(batches)
         assert_same([batch[0] for batch in batches], [growing(1), growing(2)])
 
 
-def test_full_mailbox_sends_batches_in_slots():
-    dataset = Mapped(lambda index: (small(index), torch.empty(0)), 160)
+@isolated
+def test_full_mailbox_takes_no_slot_and_few_descriptors():
+    all_made = multiprocessing.Event()
+
+    def rows(index):
+        if index == 19:
+            all_made.set()
+        return [torch.empty(0), *(torch.full((30,), index + row / 512) for row in range(500))]
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (open_descriptors() + 60,) * 2)
     with samples.deliveries() as slots:
-        batches = iter(DataLoader(dataset, None, num_workers=1, prefetch_factor=160))
-        deadline = time.monotonic() + 60
-        while not batches._pinned_server._granted:
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-        assert_same(list(batches), list(data.DataLoader(dataset, None)))
-    assert 0 < len(slots) < 160
+        batches = iter(DataLoader(Mapped(rows, 20), None, num_workers=1, prefetch_factor=20))
+        assert all_made.wait(60)
+        for index, batch in enumerate(batches):
+            assert_same(torch.cat(batch), torch.cat(rows(index)))
+    assert index == 19
+    assert not slots
+
+
+@isolated
+def test_many_workers_start_with_few_descriptors():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (open_descriptors() + 7 * 8 + 4,) * 2)
+    batches = DataLoader(Mapped(small, 64), 4, num_workers=8)
+    assert [int(batch[0, 0]) for batch in batches] == list(range(0, 64, 4))
+
+
+@isolated
+def test_small_batches_arrive_without_a_mailbox():
+    with mock.patch.object(_mailbox, "pair", side_effect=OSError(errno.EMFILE, "none left")):
+        ours = list(DataLoader(Mapped(small), 4, num_workers=2))
+    assert_same(ours, list(data.DataLoader(Mapped(small), 4)))
+
+
+@isolated
+def test_forked_child_reads_small_batches_from_persistent_workers():
+    loader = DataLoader(Mapped(small), 4, num_workers=2, persistent_workers=True)
+    expected = list(data.DataLoader(Mapped(small), 4))
+    assert_same(list(loader), expected)
+    child = multiprocessing.Process(target=lambda: assert_same(list(loader), expected))
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def test_lost_batch_does_not_shift_the_others():

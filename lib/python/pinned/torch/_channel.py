@@ -10,6 +10,10 @@ from typing import NamedTuple
 _MESSAGE_BYTES = 64 << 10
 
 
+class Greeting:
+    """Tells a worker that its requests will be answered. Comes with its end of its mailbox."""
+
+
 class Request(NamedTuple):
     size: int
     mapped: set[int]  # slots that the worker has mapped
@@ -25,33 +29,13 @@ class Refusal(NamedTuple):
     reason: str
 
 
-class WorkerEnds(NamedTuple):
-    requests: socket.socket
-    mail: socket.socket  # see `_mailbox`
-
-    def close(self) -> None:
-        self.requests.close()
-        self.mail.close()
-
-
 def pair() -> tuple[socket.socket, socket.socket]:
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
-def greet(end: socket.socket) -> None:
-    """Tells the worker that its requests will be answered."""
-    end.send(b"!", socket.MSG_NOSIGNAL)
-
-
-def is_greeted(end: socket.socket) -> bool:
-    end.setblocking(False)
-    try:
-        return bool(end.recv(1))
-    except OSError:
-        return False
-
-
-def send(end: socket.socket, message: Request | Grant | Refusal, fd: int | None = None) -> None:
+def send(
+    end: socket.socket, message: Greeting | Request | Grant | Refusal, fd: int | None = None
+) -> None:
     data = pickle.dumps(message)
     if fd is None:
         end.send(data, socket.MSG_NOSIGNAL)

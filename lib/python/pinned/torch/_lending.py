@@ -55,10 +55,10 @@ class SlotServer:
         self._device: int | None = None  # the GPU that batches are pinned for, once they are
         self._may_pin = bool(torch.version.cuda)
         self._pin_memory = pin_memory
-        pairs = [(_channel.pair(), _channel.pair()) for _ in range(workers)]
-        self.worker_ends = [_channel.WorkerEnds(requests[1], mail[1]) for requests, mail in pairs]
-        self._ends = [requests[0] for requests, _ in pairs]
-        self.mailboxes = Mailboxes([mail[0] for _, mail in pairs])
+        pairs = [_channel.pair() for _ in range(workers)]
+        self.worker_ends = [end for _, end in pairs]
+        self._ends = [end for end, _ in pairs]
+        self.mailboxes = Mailboxes()
         self._store = store
         self._limit = in_flight + _HELD_BATCHES
         self._granted: dict[int, tuple[Slot, int]] = {}
@@ -83,10 +83,9 @@ class SlotServer:
             return
         self._workers = workers
         self.pins()
-        for end in self._ends:
-            _channel.greet(end)
-        for ends in self.worker_ends:
-            ends.close()
+        for worker, end in enumerate(self.worker_ends):
+            self._greet(worker)
+            end.close()
         self._thread = threading.Thread(target=self._serve, name=_THREAD_NAME, daemon=True)
         self._thread.start()
 
@@ -113,7 +112,6 @@ class SlotServer:
         """In a forked child: lets go of the sockets, so that they close if the parent dies."""
         for end in self._ends:
             end.close()
-        self.mailboxes.close()
 
     def deliver(self, slot_id: int) -> tuple[Slot, object]:
         """Takes a filled slot over from its worker. Returns it and its lease."""
@@ -122,6 +120,14 @@ class SlotServer:
 
     def crowded(self) -> bool:
         return len(self._store.held) >= self._limit
+
+    def _greet(self, worker: int) -> None:
+        """Mailboxes are made only now, since descriptors are scarcest while the workers start."""
+        try:
+            with self.mailboxes.open(worker) as mailbox:
+                _channel.send(self._ends[worker], _channel.Greeting(), mailbox.fileno())
+        except OSError:
+            _channel.send(self._ends[worker], _channel.Greeting())
 
     def _has_ended(self, worker: int) -> bool:
         with contextlib.suppress(IndexError, ValueError):  # never started, or closed by its owner
@@ -135,10 +141,8 @@ class SlotServer:
                 end.shutdown(socket.SHUT_RDWR)
 
     def _close(self) -> None:
-        for end in self._ends:
+        for end in (*self._ends, *self.worker_ends):
             end.close()
-        for ends in self.worker_ends:
-            ends.close()
 
     def _serve(self) -> None:
         try:

@@ -6,6 +6,7 @@ import ctypes
 import io
 import os
 import pickle
+import socket
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -69,7 +70,7 @@ class _Splitter(ForkingPickler):
 class Packer:
     """Stands in for the user's collate function. Each worker gets a copy."""
 
-    def __init__(self, collate: Callable[[Any], Any], token: int, ends: list[_channel.WorkerEnds]):
+    def __init__(self, collate: Callable[[Any], Any], token: int, ends: list[socket.socket]):
         self._collate = collate
         self._token = token
         self._ends = ends
@@ -104,13 +105,16 @@ class Packer:
         worker = data.get_worker_info()
         if worker is None or os.getpid() == self._main_pid:
             return False  # the workers are threads, and pickle nothing
-        if not _channel.is_greeted(self._ends[worker.id].requests):
-            return False  # the iterator is of a kind that does not start the lending thread
-        own = self._ends.pop(worker.id)
-        for others in self._ends:
-            others.close()
-        self._borrower = Borrower(own.requests)
-        self._sender = Sender(worker.id, own.mail)
+        end = self._ends[worker.id]
+        end.setblocking(False)
+        try:
+            _, mailbox = _channel.receive(end)
+        except (EOFError, OSError):
+            return False  # no greeting: this kind of iterator does not start the lending thread
+        self._borrower = Borrower(self._ends.pop(worker.id))
+        self._sender = Sender(worker.id, mailbox)
+        for other in self._ends:
+            other.close()
         self._redirection = Redirection(self._borrower)
         self._connected = True
         return True
@@ -151,15 +155,11 @@ class Packer:
         for index, piece in sorted(enumerate(pieces), key=lambda pair: pair[1].size):
             if isinstance(piece.owner, Loan) and piece.owner not in withheld:
                 places[index] = _in_slot(piece.owner, piece.address, piece.size)
-            elif not piece.size:
-                places[index] = b""
             elif (small := small + piece.size) <= LETTER_BYTES:
                 mailed[index] = ctypes.string_at(piece.address, piece.size)
             else:
                 moving.append(index)
         letter = self._sender.post(mailed) if mailed else None
-        if letter is None:
-            moving += mailed
         remaining = sum(aligned(pieces[index].size) for index in moving)
         for index in moving:
             remaining -= aligned(pieces[index].size)
