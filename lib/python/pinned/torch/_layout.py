@@ -8,7 +8,6 @@ the sake of one row. Here only the ranges that the tensors cover are sent, with 
 import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -19,15 +18,9 @@ _ALIGNMENT = 16
 _SMALL_BYTES = 16 << 10
 _GAPS_FACTOR = 4
 
-
-class View(NamedTuple):
-    """A tensor, in terms of the piece that holds its bytes."""
-
-    piece: int
-    dtype: torch.dtype
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+# A tensor: the index of the piece that holds its bytes, then its dtype, offset, shape and strides.
+# A class would take longer to pickle.
+View = tuple[int, torch.dtype, int, tuple[int, ...], tuple[int, ...]]
 
 
 @dataclasses.dataclass
@@ -130,4 +123,4 @@ class Layout:
         self, position: int, tensor: torch.Tensor, offset: int, strides: tuple[int, ...]
     ) -> None:
         piece = len(self.pieces) - 1
-        self.views[position] = View(piece, tensor.dtype, offset, tuple(tensor.shape), strides)
+        self.views[position] = piece, tensor.dtype, offset, tuple(tensor.shape), strides

@@ -93,8 +93,7 @@ class Packer:
             pieces, views = self._collate_and_split(samples)
             self._seen_tensors |= bool(views)
             places, letter = self._pieces_place(pieces)
-            fields = {at: tuple(view) for at, view in views.items()}  # quicker to pickle
-            return Parcel(self._token, places, letter, fields, self._borrower.refusal)
+            return Parcel(self._token, places, letter, views, self._borrower.refusal)
         finally:
             self._borrower.finish({at.slot for at in places.values() if isinstance(at, InSlot)})
 

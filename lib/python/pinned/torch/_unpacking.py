@@ -13,6 +13,7 @@ from torch._utils import ExceptionWrapper
 
 from ._borrowing import storage_at, tensor_on
 from ._empty import tensor_make
+from ._layout import View
 from ._lending import SlotServer, server_find, warn_once
 from ._mailbox import Letter
 
@@ -33,8 +34,6 @@ class InSlot(NamedTuple):
 
 # Where a piece is: in a slot, at hand because it is small, or in PyTorch's own shared memory.
 Place = InSlot | bytes | torch.UntypedStorage
-# For each tensor, the fields of its `_layout.View`.
-Views = dict[int, tuple[Any, ...]]
 
 
 @dataclasses.dataclass
@@ -44,7 +43,7 @@ class Parcel:
     token: int
     places: dict[int, Place]  # by the piece's index; the last piece is the batch's pickle
     letter: Letter | None  # holds the pieces that `places` lacks
-    views: Views
+    views: dict[int, View]
     refusal: str | None  # why the worker got no slot
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -111,7 +110,11 @@ class _Delivery:
 
 
 def _parcel_open(
-    token: int, known: dict[int, Place], letter: Letter | None, views: Views, refusal: str | None
+    token: int,
+    known: dict[int, Place],
+    letter: Letter | None,
+    views: dict[int, View],
+    refusal: str | None,
 ) -> Any:
     try:
         server = server_find(token)
