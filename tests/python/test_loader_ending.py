@@ -3,6 +3,7 @@
 
 import contextlib
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import subprocess
@@ -43,20 +44,24 @@ def start_and_read_nothing(make, method):
     time.sleep(600)
 
 
+def assert_workers_end_once_killed(code):
+    """PyTorch's workers watch their parent only once started, so `code` announces both."""
+    options = {"env": environment(), "stdout": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen([sys.executable, "-c", code], **options) as parent:
+        try:
+            assert [parent.stdout.readline() for _ in range(2)] == [b"reading\n"] * 2
+            parent.kill()
+            parent.communicate(timeout=30)  # the workers hold the pipe open
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(parent.pid, signal.SIGKILL)
+
+
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.parametrize("make", ["image_once_orphaned", "small_announced"])
 def test_workers_end_with_a_killed_parent(make, method):
     code = f"import test_loader_ending as t; t.start_and_read_nothing(t.{make}, {method!r})"
-    options = {"env": environment(), "stdout": subprocess.PIPE, "start_new_session": True}
-    with subprocess.Popen([sys.executable, "-c", code], **options) as parent:
-        try:
-            # PyTorch's workers watch their parent only once they have started. So wait for both.
-            assert [parent.stdout.readline() for _ in range(2)] == [b"reading\n"] * 2
-            parent.kill()
-            parent.communicate(timeout=60)  # the workers hold the pipe open
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(parent.pid, signal.SIGKILL)
+    assert_workers_end_once_killed(code)
 
 
 def interrupting(index):
@@ -100,9 +105,24 @@ def test_killed_worker_leaves_no_half_batch_to_wait_for():
     assert noticed.wait(60)
 
 
+def finish_writing_at_exit(_):
+    """PyTorch lets a worker exit in mid-write, which at times strands a thread in any loader.
+
+    This spares a writer that is merely slow, but not one that a full pipe blocks.
+    """
+
+    def wait():
+        for thread in threading.enumerate():
+            if thread.name == "QueueFeederThread":
+                thread.join(3)
+
+    multiprocessing.util.Finalize(None, wait, exitpriority=0)
+
+
 @isolated(**RUNTIME)
 def test_early_exits_leave_no_thread():
-    loader = DataLoader(Mapped(small, 400), 4, num_workers=2, pin_memory=True, prefetch_factor=4)
+    options = {"pin_memory": True, "prefetch_factor": 4, "worker_init_fn": finish_writing_at_exit}
+    loader = DataLoader(Mapped(small, 400), 4, num_workers=2, **options)
     for _ in range(20):
         next(iter(loader))
     others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
@@ -112,11 +132,25 @@ def test_early_exits_leave_no_thread():
     assert not any(thread.is_alive() for thread in others)
 
 
-def test_exit_in_mid_epoch():
-    code = """
+MID_EPOCH = """
 import samples, pinned.torch
-batches = iter(pinned.torch.DataLoader(samples.Mapped(samples.image, 400), 4, num_workers=2))
+loader = pinned.torch.DataLoader(samples.Mapped(samples.image, 400), 4, num_workers=2)
+batches = iter(loader)
 kept = next(batches)
-print(len(kept[0]))
 """
-    assert python("-c", code, timeout=60) == "4\n"
+
+
+def test_exit_in_mid_epoch():
+    code = MID_EPOCH + "print(*(worker.pid for worker in batches._workers))"
+    assert len(python("-c", code, timeout=60).split()) == 2
+
+
+def test_workers_end_with_a_parent_killed_in_mid_epoch():
+    assert_workers_end_once_killed(
+        MID_EPOCH
+        + """
+next(batches)  # from the second worker
+print("reading", "reading", sep="\\n", flush=True)
+import time; time.sleep(100)
+"""
+    )
