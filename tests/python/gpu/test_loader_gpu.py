@@ -1,7 +1,9 @@
 # SPDX-License-Identifier: MIT
 import ctypes
+import itertools
 import os
 
+import overrides
 import pinned.torch
 import pytest
 import samples
@@ -9,6 +11,7 @@ import torch
 from pinned.torch import DataLoader
 from streams import delayed, warm_up
 from support import isolated
+from torch.utils._pytree import tree_leaves, tree_map
 
 IMAGES = samples.Mapped(samples.image, 400)
 
@@ -78,6 +81,17 @@ def test_no_workers():
     batches = [x for x, _ in DataLoader(IMAGES, 4, pin_memory=True)]
     assert all(batch.is_pinned() for batch in batches)
     assert_in_order(batches)
+
+
+@isolated
+def test_small_and_large_batches_where_empty_is_replaced():
+    for make, workers in itertools.product((samples.small, samples.image), (0, 2)):
+        dataset = samples.Mapped(make, 40)
+        with overrides.replaced():
+            ours = list(DataLoader(dataset, 4, num_workers=workers, pin_memory=True))
+        assert all(tensor.is_pinned() for tensor in tree_leaves(ours))
+        copies = tree_map(lambda tensor: tensor.cuda(non_blocking=True).cpu(), ours)
+        samples.assert_same(copies, list(torch.utils.data.DataLoader(dataset, 4)))
 
 
 @isolated
