@@ -2,6 +2,7 @@
 """Training, generating, and putting a model to sleep. All weights are random."""
 
 import contextlib
+import os
 import random
 from collections.abc import Callable
 from typing import Any
@@ -99,11 +100,13 @@ def generator_make(batch: int, length: int) -> Callable[..., torch.Tensor]:
 
 
 def generation(_: Variant) -> Turns:
+    """One thread bounds this job, and cores differ in speed, so all variants use the same core."""
     generate, texts = generator_make(sized(32, 2), PROMPT), []
     generate(4)  # loads the kernels
     cache_empty()
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     yield {}
-    for turn in range(sized(4, 2)):
+    for turn in range(sized(10, 2)):
         seconds = seconds_of(lambda: texts.append(generate(TOKENS))) / TOKENS
         yield {"later": seconds} if turn else {"first": seconds, **peak_sample()}
     check(all(torch.equal(text, texts[0]) for text in texts), "the tokens differ between calls")
