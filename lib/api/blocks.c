@@ -44,13 +44,20 @@ int pinned_find(struct pinned_pool *pool, const void *ptr, void **base, size_t *
 	if (err)
 		return err;
 	monitor_lock(&pool->monitor);
-	err = block_find(&pool->blocks, (uintptr_t)ptr, &block);
-	if (!err && base)
+	block = block_holding(&pool->blocks, (uintptr_t)ptr);
+	if (block && base)
 		*base = (void *)block_addr(block);
-	if (!err && size)
+	if (block && size)
 		*size = block->requested;
 	monitor_unlock(&pool->monitor);
-	return err;
+	if (block)
+		return 0;
+	/*
+	 * A framework asks this about every copy, so a miss is routine. Formatting a message would
+	 * take several times as long as the search.
+	 */
+	error_put("no live block of the pool holds that address");
+	return -EINVAL;
 }
 
 /*

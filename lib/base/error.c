@@ -45,15 +45,8 @@ static void error_setup(void)
 	pthread_atfork(log_lock_take, log_lock_drop, log_lock_drop);
 }
 
-void error_format(const char *format, ...)
+void error_put(const char *text)
 {
-	char text[ERROR_MAX];
-	va_list args;
-
-	va_start(args, format);
-	vsnprintf(text, sizeof(text), format, args);
-	va_end(args);
-
 	pthread_once(&once, error_setup);
 	if (!error_text && have_key) {
 		error_text = malloc(ERROR_MAX);
@@ -62,6 +55,17 @@ void error_format(const char *format, ...)
 	error_lost = !error_text;
 	if (error_text)
 		memcpy(error_text, text, strlen(text) + 1);
+}
+
+void error_format(const char *format, ...)
+{
+	char text[ERROR_MAX];
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf(text, sizeof(text), format, args);
+	va_end(args);
+	error_put(text);
 }
 
 int error_errno(const char *what)

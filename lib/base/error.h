@@ -9,6 +9,9 @@
 
 #define ERROR_MAX 512
 
+/* Sets pinned_last_error() to a text that is shorter than ERROR_MAX. */
+void error_put(const char *text);
+
 /* Sets pinned_last_error(), which may itself be one of the arguments. */
 void error_format(const char *format, ...) __attribute__((format(printf, 1, 2)));
 

@@ -20,15 +20,28 @@ static bool block_search(struct blocks *set, uintptr_t addr, struct block **bloc
 	return *block && addr - block_addr(*block) < (*block)->size;
 }
 
-int block_find(struct blocks *set, uintptr_t addr, struct block **found)
+struct block *block_holding(struct blocks *set, uintptr_t addr)
 {
 	struct block *block = block_lookup(set, addr, SIZE_MAX);
 
 	if (!block && !block_search(set, addr, &block))
-		return error_set(EINVAL, "%p was not allocated from this pool", (void *)addr);
+		return NULL;
 	if (!block || block_state(block) == BLOCK_IDLE || addr - block_addr(block) >= block->size)
+		return NULL;
+	return block;
+}
+
+int block_find(struct blocks *set, uintptr_t addr, struct block **found)
+{
+	struct block *block = block_holding(set, addr);
+
+	if (!block) {
+		if (!block_search(set, addr, &block))
+			return error_set(EINVAL, "%p was not allocated from this pool",
+					 (void *)addr);
 		return error_set(EINVAL, "%p is not in a live block; was it freed already?",
 				 (void *)addr);
+	}
 	*found = block;
 	return 0;
 }

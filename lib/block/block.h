@@ -138,7 +138,10 @@ void blocks_visit(struct blocks *set, void (*visit)(struct block *block, void *a
 
 /* block.c */
 
-/* Finds the live block that contains @addr. Otherwise returns -EINVAL, with the reason set. */
+/* Returns the live block that contains @addr, or NULL. It sets no error. */
+struct block *block_holding(struct blocks *set, uintptr_t addr);
+
+/* Like block_holding(). If there is no such block, returns -EINVAL with the reason set. */
 int block_find(struct blocks *set, uintptr_t addr, struct block **block);
 
 /* Like block_find(), and makes the block BLOCK_TRACKED so that its free takes the slow path. */

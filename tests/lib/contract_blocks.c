@@ -125,9 +125,9 @@ static void any_address_inside_finds_its_block(void **state)
 		}
 		assert_ok(pinned_find(pool, block, NULL, NULL));
 		assert_ok(pinned_free(pool, block));
-		assert_error(pinned_find(pool, block, NULL, NULL), EINVAL, NULL);
+		assert_error(pinned_find(pool, block, NULL, NULL), EINVAL, "no live block");
 	}
-	assert_error(pinned_find(pool, &state, NULL, NULL), EINVAL, NULL);
+	assert_error(pinned_find(pool, &state, NULL, NULL), EINVAL, "no live block");
 }
 
 static void split_memory_coalesces_again(void **state)
