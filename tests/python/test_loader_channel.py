@@ -114,6 +114,38 @@ def test_forked_child_reads_small_batches_from_persistent_workers():
     assert child.exitcode == 0
 
 
+@isolated
+def test_forked_child_is_told_why_large_batches_do_not_reach_it():
+    def read():
+        with pytest.raises(Exception, match="make a new DataLoader"):
+            list(loader)
+        assert_same(list(DataLoader(images, 4, num_workers=2)), expected)
+
+    images = Mapped(samples.image, 16)
+    loader = DataLoader(images, 4, num_workers=2, persistent_workers=True)
+    expected = list(loader)
+    child = multiprocessing.Process(target=read)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert_same(list(loader), expected)
+
+
+@isolated
+def test_batches_arrive_where_only_unix_sockets_are_allowed():
+    class Guarded(socket.socket):
+        """A test suite may forbid the network like this, as with pytest-socket."""
+
+        def __init__(self, family=-1, *arguments, **options):
+            if family != socket.AF_UNIX:
+                raise RuntimeError("the network is forbidden")
+            super().__init__(family, *arguments, **options)
+
+    with mock.patch("socket.socket", Guarded):
+        ours = list(DataLoader(Mapped(small), 4, num_workers=2))
+    assert_same(ours, list(data.DataLoader(Mapped(small), 4)))
+
+
 def test_lost_batch_does_not_shift_the_others():
     batches = iter(DataLoader(Mapped(small, 16), 4, num_workers=1, in_order=False))
     with (

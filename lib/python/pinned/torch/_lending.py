@@ -115,6 +115,10 @@ class SlotServer:
 
     def deliver(self, slot_id: int) -> tuple[Slot, object]:
         """Takes a filled slot over from its worker. Returns it and its lease."""
+        if slot_id not in self._granted and self._pid != os.getpid():
+            raise RuntimeError(
+                "this batch is from the parent process's workers; make a new DataLoader after fork"
+            )
         slot, _ = self._granted.pop(slot_id)
         return slot, self._store.deliver(slot)
 

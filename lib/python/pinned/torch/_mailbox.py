@@ -27,7 +27,8 @@ class Sender:
     def __init__(self, worker: int, fd: int | None) -> None:
         self._worker = worker
         self._number = 0
-        self._end = None if fd is None else socket.socket(fileno=fd)
+        # Without its family, the socket would be refused where a test suite forbids the network.
+        self._end = None if fd is None else socket.socket(socket.AF_UNIX, fileno=fd)
         if self._end:
             self._end.setblocking(False)
 
