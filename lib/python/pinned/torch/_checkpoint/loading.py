@@ -16,7 +16,7 @@ from .header import Entry, header_read
 from .index import INDEX_SUFFIX, checkpoint_find, index_read
 from .progress import progress_bar
 from .reading import OpenFile, Stored, tensor_read, tensors_fill
-from .tensors import tensor_check
+from .tensors import is_reachable, tensor_check
 
 Device = str | int | torch.device | None
 FileName = str | os.PathLike[str]
@@ -63,7 +63,7 @@ class Checkpoint:
         """Passing a new tensor of the entry's shape and dtype saves making the view."""
         entry, (file, data_offset) = self.entries[name], self._homes[name]
         # On other devices, a slice of a tensor may not report its offset.
-        if view is None or not (view.is_cuda or view.is_cpu):
+        if view is None or not is_reachable(view):
             view = tensor_make(entry.shape, entry.dtype, "meta")
         return Stored(file, data_offset + entry.start, view)
 

@@ -12,7 +12,15 @@ import torch
 from ... import _lib
 from ..._transfers import RANGE, Progress, Transfers
 from .._empty import tensor_make
-from .tensors import BUFFER_BYTES, halves, is_plain, pool_for, streams_wait, values_copy
+from .tensors import (
+    BUFFER_BYTES,
+    halves,
+    is_plain,
+    is_reachable,
+    pool_for,
+    streams_wait,
+    values_copy,
+)
 
 # Reading through a gap of this size costs less than another system call.
 _GAP_BYTES = 256
@@ -110,20 +118,28 @@ class _Reader:
 
     def _read_through_buffer(self, tensor: torch.Tensor, stored: Stored, runs: _Runs) -> None:
         view = stored.view
-        device = tensor.device if tensor.is_cuda else "cpu"
         shape = (*view.shape[: runs.dims], runs.length)
-        buffer = tensor_make(shape, view.dtype, device)
+        buffer = tensor_make(shape, view.dtype, tensor.device)
         self._add(buffer, stored, runs)
         self.finish()
         strides = (*buffer.stride()[:-1], *view.stride()[runs.dims :])
         values_copy(tensor, buffer.as_strided(view.shape, strides))
         streams_wait([tensor])
 
+    def _read_through_host(self, tensor: torch.Tensor, stored: Stored) -> None:
+        """Copies the tensor whole, because a lazy device cannot be filled through its slices."""
+        whole = tensor_make(tensor.shape, tensor.dtype, "cpu")
+        self.read(whole, stored)
+        self.finish()
+        values_copy(tensor, whole)
+
     def read(self, tensor: torch.Tensor, stored: Stored) -> None:
         view, runs = stored.view, _runs_find(stored.view)
         few, elements = runs.number <= _BATCH_RANGES, runs.number * runs.length
         if few and elements == view.numel() and tensor.dtype == view.dtype and is_plain(tensor):
             self._add(tensor, stored, runs)  # the runs are exactly the tensor's memory
+        elif not is_reachable(tensor):
+            self._read_through_host(tensor, stored)
         elif few and elements * max(view.element_size(), tensor.element_size()) <= BUFFER_BYTES:
             self._read_through_buffer(tensor, stored, runs)
         else:

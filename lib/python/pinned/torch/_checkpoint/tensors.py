@@ -26,10 +26,15 @@ def tensor_check(name: str, tensor: object) -> None:
         )
 
 
+def is_reachable(tensor: torch.Tensor) -> bool:
+    """Whether the loader can reach the tensor's device. Others are served through the host."""
+    return tensor.is_cuda or tensor.is_cpu
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the loader can reach the tensor's memory, and that is its values in C order."""
     return (
-        (tensor.is_cuda or tensor.is_cpu)
+        is_reachable(tensor)
         and tensor.is_contiguous()
         and not (tensor.is_conj() or tensor.is_neg())
         and tensor.data_ptr() != 0
@@ -38,6 +43,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def values_copy(to: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> None:
     """`copy_`, also for the one-byte dtypes that PyTorch can only store."""
+    if not is_reachable(source):
+        source = source.cpu()  # a lazy device refuses to copy into an existing tensor
     if to.dtype == source.dtype and to.element_size() == 1:
         to, source = to.view(torch.uint8), source.view(torch.uint8)
     to.copy_(source, non_blocking=non_blocking)

@@ -1,0 +1,50 @@
+# SPDX-License-Identifier: MIT
+"""Checkpoints on a device that is neither the CPU nor CUDA. `lazy` needs no hardware."""
+
+import safetensors.torch
+import torch
+import torch._lazy.ts_backend
+from checkpoints import assert_same, to
+from pinned.torch import load_file, load_into, safe_open, save_async, save_file
+from pinned.torch._checkpoint.tensors import BUFFER_BYTES
+from support import MiB, isolated
+
+
+def samples():
+    return {
+        "above_the_buffer": torch.arange(BUFFER_BYTES // 4 + 24, dtype=torch.int32).reshape(-1, 8),
+        "one_byte_each": torch.tensor([-1, 3], dtype=torch.int8),
+        "scalar": torch.tensor(3.0),
+    }
+
+
+@isolated
+def test_tensors_of_any_size_load(tmp_path):
+    torch._lazy.ts_backend.init()
+    tensors = samples()
+    path = tmp_path / "file"
+    safetensors.torch.save_file(tensors, path)
+    loaded = load_file(path, "lazy")
+    assert {tensor.device.type for tensor in loaded.values()} == {"lazy"}
+    assert_same(to(loaded, "cpu"), tensors)
+
+    with safe_open(path, "pt", "lazy") as file:
+        columns = file.get_slice("above_the_buffer")[:, 1:]
+    assert torch.equal(columns.cpu(), tensors["above_the_buffer"][:, 1:])
+
+    wide = {name: tensor.double() for name, tensor in tensors.items()}
+    target = to({name: torch.zeros_like(tensor) for name, tensor in wide.items()}, "lazy")
+    load_into(target, path)
+    assert_same(to(target, "cpu"), wide)
+
+
+@isolated
+def test_tensors_of_any_size_are_saved(tmp_path):
+    torch._lazy.ts_backend.init()
+    tensors = samples()
+    lazy = to(tensors, "lazy")
+    save_file(lazy, tmp_path / "file")
+    assert_same(safetensors.torch.load_file(tmp_path / "file"), tensors)
+    for staging_max in (None, 16 * MiB):
+        save_async(lazy, tmp_path / f"{staging_max}", staging_max=staging_max).result()
+        assert_same(load_file(tmp_path / f"{staging_max}"), tensors)
