@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """Checkpoints on a device that is neither the CPU nor CUDA. `lazy` needs no hardware."""
 
+import pytest
 import safetensors.torch
 import torch
 import torch._lazy.ts_backend
@@ -36,6 +37,28 @@ def test_tensors_of_any_size_load(tmp_path):
     target = to({name: torch.zeros_like(tensor) for name, tensor in wide.items()}, "lazy")
     load_into(target, path)
     assert_same(to(target, "cpu"), wide)
+
+
+def two_layers():
+    return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+
+
+@isolated
+def test_layers_of_one_shape_are_not_taken_to_be_tied(tmp_path):
+    torch._lazy.ts_backend.init()
+    path, saved, model = tmp_path / "file", two_layers().state_dict(), two_layers().to("lazy")
+    safetensors.torch.save_file(saved, path)
+    load_into(model, path)
+    assert_same(to(model.state_dict(), "cpu"), saved)
+
+    del saved["1.weight"]
+    safetensors.torch.save_file(saved, path)
+    with pytest.raises(ValueError, match=r"missing keys: '1\.weight'"):
+        load_into(model, path)
+
+    model[1].weight = model[0].weight
+    assert load_into(model, path) == ([], [])
+    assert torch.equal(model[1].weight.cpu(), saved["0.weight"])
 
 
 @isolated

@@ -219,7 +219,7 @@ def _module_tensors(module: torch.nn.Module) -> dict[str, Any]:
 
 def _identity(tensor: torch.Tensor) -> object:
     """Returns a key that is equal for tensors that are tied to each other."""
-    if not tensor.numel():
+    if not tensor.numel() or not is_reachable(tensor):  # such tensors may all have the address 0
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
