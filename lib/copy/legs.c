@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "copy/ordinary.h"
-#include "copy/stores.h"
+#include "copy/streaming.h"
 
 #define CHUNK_MIN (32 * KIB)
 #define CHUNK_MAX (256 * KIB)
@@ -46,11 +46,11 @@ static void chunk_copy(const struct legs *legs, size_t chunk)
 		char *to = transfer->down ? host : staging, *from = transfer->down ? staging : host;
 
 		if (legs->streaming)
-			stores_stream(to, from, width);
+			streaming_copy(to, from, width);
 		else
 			memcpy(to, from, width);
 	}
-	stores_finish();
+	streaming_finish();
 }
 
 /*

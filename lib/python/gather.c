@@ -8,7 +8,7 @@
 #include <string.h>
 
 #include "base/util.h"
-#include "copy/stores.h"
+#include "copy/streaming.h"
 
 #define STREAM_FROM MIB
 
@@ -19,9 +19,9 @@ void pinned_gather(char *to, const char *const *from, size_t count, size_t size)
 {
 	for (size_t i = 0; i < count; i++) {
 		if (count * size >= STREAM_FROM)
-			stores_stream(to + i * size, from[i], size);
+			streaming_copy(to + i * size, from[i], size);
 		else
 			memcpy(to + i * size, from[i], size);
 	}
-	stores_finish();
+	streaming_finish();
 }

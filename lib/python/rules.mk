@@ -20,7 +20,7 @@ PY_ENV = PYTHONPATH=$(abspath $(PY_SITE)) PINNED_WHEELS=$(abspath $(PY_WHEEL)) B
 
 .PHONY: python-env python-site test-python test-python-gpu bench-python
 
-$(BUILD)/helpers.so: $(BUILD)/lib/python/gather.o $(BUILD)/lib/python/status.o $(BUILD)/lib/copy/stores.o
+$(BUILD)/helpers.so: $(BUILD)/lib/python/gather.o $(BUILD)/lib/python/status.o $(BUILD)/lib/copy/streaming.o
 	$(LINK) -shared -o $@ $^
 
 python-env: setup-build

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-#include "copy/stores.h"
+#include "copy/streaming.h"
 
 #include <string.h>
 
@@ -55,7 +55,7 @@ static WITH_AVX2 void stream_avx2(char *to, const char *from, size_t size)
 }
 
 /* Shorter runs have too many partial lines. AVX-512 is no faster, and may slow the core's clock. */
-void stores_stream(void *to, const void *from, size_t size)
+void streaming_copy(void *to, const void *from, size_t size)
 {
 	if (size < SMALL_PAGE)
 		memcpy(to, from, size);
@@ -65,19 +65,19 @@ void stores_stream(void *to, const void *from, size_t size)
 		lines_copy(to, from, size, line_sse2);
 }
 
-void stores_finish(void)
+void streaming_finish(void)
 {
 	_mm_sfence();
 }
 
 #else
 
-void stores_stream(void *to, const void *from, size_t size)
+void streaming_copy(void *to, const void *from, size_t size)
 {
 	memcpy(to, from, size);
 }
 
-void stores_finish(void)
+void streaming_finish(void)
 {
 }
 

@@ -1,16 +1,16 @@
 /* SPDX-License-Identifier: MIT */
 /* Copies within host memory, for data that this core will not read again. */
-#ifndef PINNED_COPY_STORES_H
-#define PINNED_COPY_STORES_H
+#ifndef PINNED_COPY_STREAMING_H
+#define PINNED_COPY_STREAMING_H
 
 #include <stddef.h>
 
 /*
  * Like memcpy(), but writes past the caches where the CPU can. An ordinary store first reads the
  * line that it writes. memcpy() avoids that only for sizes far above one thread's share of a copy.
- * Call stores_finish() before another thread or a GPU is told of the data.
+ * Call streaming_finish() before another thread or a GPU is told of the data.
  */
-void stores_stream(void *to, const void *from, size_t size);
-void stores_finish(void);
+void streaming_copy(void *to, const void *from, size_t size);
+void streaming_finish(void);
 
 #endif
