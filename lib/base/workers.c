@@ -1,15 +1,11 @@
 // SPDX-License-Identifier: MIT
 #include "base/workers.h"
 
-void workers_init(struct workers *workers)
+void workers_init(struct workers *workers, const char *name)
 {
-	pthread_condattr_t monotonic;
-
-	*workers = (struct workers){ .limit = 1 };
-	pthread_condattr_init(&monotonic);
-	pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+	*workers = (struct workers){ .name = name, .limit = 1 };
 	pthread_mutex_init(&workers->lock, NULL);
-	pthread_cond_init(&workers->work, &monotonic);
+	cond_init_monotonic(&workers->work);
 	pthread_cond_init(&workers->done, NULL);
 	list_init(&workers->jobs);
 }
@@ -111,7 +107,7 @@ int workers_submit(struct workers *workers, struct job *job)
 
 	pthread_mutex_lock(&workers->lock);
 	while (!err && workers->count < MIN(workers->limit, workers->busy + wanted)) {
-		err = thread_start(&workers->threads[workers->count], "pinned-fault", worker_main,
+		err = thread_start(&workers->threads[workers->count], workers->name, worker_main,
 				   workers);
 		if (!err)
 			worker_place(workers, workers->count++);

@@ -25,6 +25,7 @@ struct workers {
 	pthread_mutex_t lock;
 	pthread_cond_t work, done;
 	struct list jobs;
+	const char *name;
 	cpu_set_t cpus;
 	unsigned int limit, count, busy;
 	uint64_t linger_ns; /* if set, threads end once they have been idle for this long */
@@ -32,7 +33,8 @@ struct workers {
 	pthread_t threads[SETTINGS_THREADS_MAX];
 };
 
-void workers_init(struct workers *workers);
+/* @name is for the threads. */
+void workers_init(struct workers *workers, const char *name);
 void workers_destroy(struct workers *workers);
 
 /* At most @limit threads work at once, on @cpus. */

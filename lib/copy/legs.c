@@ -233,7 +233,12 @@ int legs_begin(struct legs *legs, const struct transfer *transfer, struct ring *
 	board_offer(&ring->board, legs->first_task + legs->preparations);
 	if (legs->guarded)
 		tasks_finish(legs);
-	return legs->faulted ? -EFAULT : 0;
+	if (legs->faulted)
+		return -EFAULT;
+	/* The helpers fill an upload's slots while the caller talks to the driver. */
+	while (leg_offer(legs))
+		continue;
+	return 0;
 }
 
 void legs_end(struct legs *legs)

@@ -60,7 +60,9 @@ static int one_leg_run(struct legs *legs)
 struct flow {
 	struct legs *legs;
 	struct chain chain;
+	struct job stand_in;
 	atomic_bool caller_is_away;
+	uint64_t idle_since; /* for crew_pause_unless() */
 };
 
 static struct chain_counts *counts_of(const struct legs *legs)
@@ -68,25 +70,24 @@ static struct chain_counts *counts_of(const struct legs *legs)
 	return (struct chain_counts *)(legs->ring->memory + RING_ROOM);
 }
 
-static void flow_step(struct legs *legs, uint64_t *since)
+static void flow_step(struct flow *flow)
 {
+	struct legs *legs = flow->legs;
 	struct chain_counts *counts = counts_of(legs);
 	size_t copied = legs->copied;
 
 	legs->arrived = counts->by_gpu;
-	crew_pause_unless(legs_work(legs), since);
+	crew_pause_unless(legs_work(legs), &flow->idle_since);
 	if (legs->copied > copied)
 		counts->by_cpu = legs->copied;
 }
 
-static void *stand_in_main(void *arg)
+static void stand_in_run(struct job *job, size_t step)
 {
-	struct flow *flow = arg;
-	uint64_t since = 0;
+	struct flow *flow = container_of(job, struct flow, stand_in);
 
 	while (flow->caller_is_away)
-		flow_step(flow->legs, &since);
-	return NULL;
+		flow_step(flow);
 }
 
 /*
@@ -95,15 +96,16 @@ static void *stand_in_main(void *arg)
  */
 static int with_stand_in(struct flow *flow, int (*call)(struct flow *flow))
 {
-	pthread_t stand_in;
+	struct workers *worker = &flow->legs->ring->stand_in;
 	int err;
 
 	flow->caller_is_away = true;
-	if (thread_start(&stand_in, "pinned-copy", stand_in_main, flow))
-		return -EAGAIN;
-	err = call(flow);
+	flow->stand_in = (struct job){ .run = stand_in_run, .steps = 1 };
+	err = workers_submit(worker, &flow->stand_in) ? -EAGAIN : call(flow);
 	flow->caller_is_away = false;
-	pthread_join(stand_in, NULL);
+	/* Usually the thread has yet to wake, and need not be waited for. */
+	flow->stand_in.caller_helps = true;
+	workers_wait(worker, &flow->stand_in);
 	return err;
 }
 
@@ -140,14 +142,14 @@ static int flow_check(struct flow *flow)
 static int flow_finish(struct flow *flow)
 {
 	struct legs *legs = flow->legs;
-	uint64_t since = 0, checked_at = 0, deadline;
+	uint64_t checked_at = 0, deadline;
 
 	while (MIN(legs->copied, legs->arrived) < legs->count) {
 		int err;
 
-		flow_step(legs, &since);
-		if (!since || legs_are_busy(legs) ||
-		    clock_ns() < MAX(since, checked_at) + FAILURE_CHECK_NS)
+		flow_step(flow);
+		if (!flow->idle_since || legs_are_busy(legs) ||
+		    clock_ns() < MAX(flow->idle_since, checked_at) + FAILURE_CHECK_NS)
 			continue;
 		err = with_stand_in(flow, flow_check);
 		if (err && err != -EAGAIN)

@@ -12,6 +12,8 @@
 /* The driver, too, makes threads take turns to copy, and is far slower when the turn has come. */
 #define TURN_WAIT_NS (250 * NS_PER_MS)
 #define TURN_POLL_NS (50 * NS_PER_US)
+/* Starting a thread takes as long as copying several MiB. */
+#define STAND_IN_LINGER_NS (250 * NS_PER_MS)
 
 static struct ring rings[CUDA_MAX_DEVICES][RINGS_PER_GPU];
 
@@ -25,6 +27,8 @@ static int ring_map(struct ring *ring, int device, const struct settings *settin
 	/* A child cannot use CUDA, and should not keep these pages alive. */
 	madvise(pages.addr, pages.size, MADV_DONTFORK);
 	ring->memory = pages.addr;
+	workers_init(&ring->stand_in, "pinned-copy");
+	ring->stand_in.linger_ns = STAND_IN_LINGER_NS;
 	crew_add(&ring->board);
 	return 0;
 }

@@ -6,6 +6,7 @@
 #ifndef PINNED_COPY_RING_H
 #define PINNED_COPY_RING_H
 
+#include "base/workers.h"
 #include "copy/crew.h"
 #include "copy/staging.h"
 
@@ -16,6 +17,7 @@
 struct ring {
 	struct board board;
 	void *user; /* whatever the board's tasks need */
+	struct workers stand_in; /* one thread, which unlike a helper is sure to come */
 	char *memory;
 	size_t next_download; /* where in it */
 	CUevent arrival; /* of the last copy that had one leg */

@@ -34,7 +34,7 @@ struct pager *pager_create(struct fallbacks *fallbacks)
 
 	if (!pager)
 		return NULL;
-	workers_init(&pager->workers);
+	workers_init(&pager->workers, "pinned-fault");
 	cgroups_find(&pager->cgroups);
 	pager->fallbacks = fallbacks;
 	return pager;
