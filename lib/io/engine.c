@@ -11,13 +11,10 @@
 
 static unsigned int workers_wanted(struct pinned_pool *pool)
 {
-	unsigned long count = 0;
+	int count = pool_settings(pool).threads;
 	cpu_set_t cpus;
-	char text[32];
 
-	if (!pinned_pool_get(pool, "threads", text, sizeof(text)))
-		count = strtoul(text, NULL, 10);
-	if (count)
+	if (count > 0)
 		return MIN(count, IO_MAX_WORKERS);
 	if (sched_getaffinity(0, sizeof(cpus), &cpus))
 		return IO_MAX_WORKERS;

@@ -27,13 +27,6 @@
 /* A failed context runs no more host functions. One failed query does not prove that. */
 #define DEAD_AFTER_POLLS 3
 
-static bool pool_may_start_cuda(struct pinned_pool *pool)
-{
-	char value[16];
-
-	return pinned_pool_get(pool, "cuda", value, sizeof(value)) || strcmp(value, "off") != 0;
-}
-
 /* Called in the stream's context. */
 static int stream_check_capture(CUstream stream)
 {
@@ -54,7 +47,7 @@ int io_order_check(struct pinned_pool *pool, CUstream stream, bool *wanted, CUco
 	int err;
 
 	*ctx = NULL;
-	*wanted = cuda_attach() || (pool_may_start_cuda(pool) && !cuda_load());
+	*wanted = cuda_attach() || (pool_settings(pool).cuda != SETTING_CUDA_OFF && !cuda_load());
 	if (!*wanted)
 		return 0;
 	err = cuda_enter(&scope, NULL);

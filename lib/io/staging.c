@@ -5,10 +5,8 @@
  * batches in stream order never take the last, so nothing here waits for a stream.
  */
 #include <errno.h>
-#include <string.h>
 #include <unistd.h>
 
-#include "base/size.h"
 #include "io/io.h"
 
 #define MIN_BUFFER_SIZE (64 * KIB)
@@ -63,13 +61,7 @@ void io_staging_trim(struct io_engine *engine)
 
 static size_t staging_budget(struct pinned_pool *pool)
 {
-	char text[64];
-	size_t cap;
-
-	if (pinned_pool_get(pool, "host_max", text, sizeof(text)) || !strcmp(text, "none") ||
-	    size_parse(text, &cap))
-		return SIZE_MAX;
-	return cap / CAP_SHARE;
+	return pool_settings(pool).host_max / CAP_SHARE;
 }
 
 static size_t buffer_size_for(size_t budget)

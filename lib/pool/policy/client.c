@@ -54,6 +54,11 @@ bool clients_trim(struct pinned_pool *pool)
 	return !list_empty(&pool->clients);
 }
 
+struct settings pool_settings(struct pinned_pool *pool)
+{
+	return LOCKED(&pool->monitor, pool->supply.config.settings);
+}
+
 void pool_user_add(struct pinned_pool *pool)
 {
 	LOCKED(&pool->monitor, pool->users++);

@@ -4,6 +4,7 @@
 #define PINNED_POOL_CLIENT_H
 
 #include "base/list.h"
+#include "base/settings.h"
 #include "pinned.h"
 
 /*
@@ -27,6 +28,9 @@ struct pool_client_ops {
 /* Returns a host pool's client with these @ops, creating it at first use. */
 int pool_client_get(struct pinned_pool *pool, const struct pool_client_ops *ops,
 		    struct pool_client **client);
+
+/* As they are now, since pinned_pool_set() may change some. */
+struct settings pool_settings(struct pinned_pool *pool);
 
 /* While a pool has users, pinned_pool_destroy() fails with -EBUSY. */
 void pool_user_add(struct pinned_pool *pool);
