@@ -13,8 +13,12 @@
 #define BYTES_PER_THREAD (128 * KIB)
 /* Each leg idles the link for some microseconds, so a copy longer than the ring has large ones. */
 #define LARGE_SLOTS 4
+/* The legs of a copy that is no longer than the ring. */
+#define SHORT_CHAIN 6
 
-#define MANY_HELPERS 8
+_Static_assert(SHORT_CHAIN <= UNDER_WAY_MAX && 2 * LARGE_SLOTS <= UNDER_WAY_MAX,
+	       "a leg needs a count for as long as it has a slot");
+
 #define LONG_UPLOAD (128 * MIB)
 #define HUGE_FROM (2 * HUGE_PAGE)
 
@@ -23,11 +27,17 @@ static size_t host_extent(const struct transfer *transfer)
 	return (transfer->rows - 1) * transfer->host_pitch + transfer->width;
 }
 
+static size_t leg_size(const struct legs *legs)
+{
+	return legs->leg_chunks * legs->chunk_rows * legs->transfer.width;
+}
+
 static char *chunk_staging(const struct legs *legs, size_t chunk)
 {
-	size_t place = chunk % (legs->slots * legs->leg_chunks);
+	size_t at =
+		(legs->first_slot * legs->leg_chunks + chunk) % (legs->slots * legs->leg_chunks);
 
-	return legs->staging + place * legs->chunk_rows * legs->transfer.width;
+	return legs->ring->memory + at * legs->chunk_rows * legs->transfer.width;
 }
 
 static void chunk_copy(const struct legs *legs, size_t chunk)
@@ -73,14 +83,14 @@ static void task_run(struct board *board, uint64_t task)
 {
 	struct legs *legs = container_of(board, struct ring, board)->user;
 	size_t index = task - legs->first_task, chunk = index - legs->preparations;
-	size_t slot = chunk / legs->leg_chunks % legs->slots;
+	size_t leg = chunk / legs->leg_chunks;
 
 	if (index < legs->preparations) {
 		memory_prepare(legs, index);
 		legs->prepared++;
 	} else {
 		chunk_copy(legs, chunk);
-		legs->in_slot[slot].chunks_left--;
+		legs->under_way[leg % UNDER_WAY_MAX].chunks_left--;
 	}
 }
 
@@ -102,7 +112,7 @@ static bool leg_offer(struct legs *legs)
 	if (leg >= legs->slots)
 		helpers_ask(&legs->transfer);
 	legs->offered++;
-	legs->in_slot[leg % legs->slots].chunks_left = end - first;
+	legs->under_way[leg % UNDER_WAY_MAX].chunks_left = end - first;
 	board_offer(&legs->ring->board, legs->first_task + legs->preparations + end);
 	return true;
 }
@@ -110,7 +120,8 @@ static bool leg_offer(struct legs *legs)
 /* Counts the oldest leg on offer as copied, if it is. */
 static bool leg_collect(struct legs *legs)
 {
-	if (legs->copied == legs->offered || legs->in_slot[legs->copied % legs->slots].chunks_left)
+	if (legs->copied == legs->offered ||
+	    legs->under_way[legs->copied % UNDER_WAY_MAX].chunks_left)
 		return false;
 	legs->copied++;
 	return true;
@@ -162,26 +173,27 @@ static void legs_cut(struct legs *legs)
 	legs->chunk_rows = MAX(chunk / width, 1);
 	chunk = legs->chunk_rows * width;
 	legs->chunks = howmany(legs->transfer.rows, legs->chunk_rows);
-	if (size <= ONE_LEG_MAX)
+	if (!legs->transfer.chained)
 		legs->leg_chunks = legs->chunks;
 	else if (size <= RING_SIZE)
-		legs->leg_chunks = howmany(legs->chunks, SLOTS_MAX);
+		legs->leg_chunks = howmany(legs->chunks, SHORT_CHAIN);
 	else
 		legs->leg_chunks = RING_ROOM / LARGE_SLOTS / chunk;
 	legs->count = howmany(legs->chunks, legs->leg_chunks);
-	legs->slots = MIN(RING_ROOM / (legs->leg_chunks * chunk), SLOTS_MAX);
+	legs->slots = RING_ROOM / leg_size(legs);
 }
 
-/* The GPU writes at half its speed to lines that a core has just read, so downloads move on. */
-static char *staging_choose(const struct transfer *transfer, struct ring *ring)
+/* The GPU writes at half its speed to lines that a core has just read, so downloads go round. */
+static void legs_place(struct legs *legs)
 {
-	size_t size = round_up(transfer_size(transfer), SMALL_PAGE);
-	size_t at = ring->next_download + size <= RING_ROOM ? ring->next_download : 0;
+	size_t *next = &legs->ring->next_download;
 
-	if (!transfer->down)
-		return ring->memory;
-	ring->next_download = at + size;
-	return ring->memory + at;
+	if (!legs->transfer.down)
+		return;
+	legs->first_slot = howmany(*next, leg_size(legs));
+	if (legs->first_slot >= legs->slots)
+		legs->first_slot = 0;
+	*next = ((legs->first_slot + legs->count - 1) % legs->slots + 1) * leg_size(legs);
 }
 
 /*
@@ -221,11 +233,11 @@ int legs_begin(struct legs *legs, const struct transfer *transfer, struct ring *
 	*legs = (struct legs){
 		.transfer = *transfer,
 		.ring = ring,
-		.staging = staging_choose(transfer, ring),
 		.streaming = transfer_should_stream(transfer, helpers_ask(transfer)),
 		.first_task = ring->board.offered,
 	};
 	legs_cut(legs);
+	legs_place(legs);
 	if (!pages_plan(legs))
 		return -EFAULT;
 	ring->user = legs;

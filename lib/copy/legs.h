@@ -9,11 +9,13 @@
 
 #include "copy/ring.h"
 
-/* The GPU and the CPU take turns on a transfer up to this size. A larger one has several legs. */
+/* A larger transfer must be chained. */
 #define ONE_LEG_MAX (16 * MIB)
 /* Of a row that has a gap after it. */
 #define ROW_MAX (4 * MIB)
-#define SLOTS_MAX 8U
+#define UNDER_WAY_MAX 8U
+/* So many keep up with the link. */
+#define MANY_HELPERS 8
 
 /* A copy whose addresses have been checked. A plain one has rows of one byte, with no gaps. */
 struct transfer {
@@ -24,6 +26,7 @@ struct transfer {
 	CUstream stream;
 	bool down;
 	bool wait; /* for the GPU to finish. Only an upload of one leg need not. */
+	bool chained; /* it has several legs, so that the GPU and the CPU need not take turns */
 	bool fresh; /* the destination has no pages yet */
 	bool huge; /* and may be given huge ones */
 };
@@ -36,9 +39,8 @@ static inline size_t transfer_size(const struct transfer *transfer)
 struct legs {
 	struct transfer transfer;
 	struct ring *ring;
-	char *staging;
 	size_t chunk_rows, leg_chunks;
-	size_t chunks, count, slots;
+	size_t chunks, count, slots, first_slot;
 	bool streaming;
 	size_t advised; /* see ordinary_huge_begin() */
 	bool guarded; /* no helper may take a fault */
@@ -58,7 +60,7 @@ struct legs {
 	atomic_bool faulted;
 	struct {
 		_Alignas(CACHE_LINE) atomic_uint chunks_left;
-	} in_slot[SLOTS_MAX];
+	} under_way[UNDER_WAY_MAX];
 };
 
 /*

@@ -12,6 +12,8 @@
 #define IDLE_WITHIN_NS (50 * NS_PER_US)
 /* A driver that refuses one chain will probably refuse the next. */
 #define RETRY_NS NS_PER_S
+/* With many helpers, a chain pays for its graph from this size. */
+#define CHAIN_FROM (6 * MIB)
 
 static _Atomic uint64_t chains_retry_at;
 
@@ -218,13 +220,23 @@ bool pipeline_would_gain(const struct transfer *transfer)
 	return !needed || !crew_is_absent();
 }
 
-int pipeline_run(const struct transfer *transfer, struct ring *ring)
+static bool transfer_should_chain(const struct transfer *transfer)
+{
+	size_t size = transfer_size(transfer);
+
+	return size > ONE_LEG_MAX ||
+	       (size >= CHAIN_FROM && crew_size() >= MANY_HELPERS && clock_ns() >= chains_retry_at);
+}
+
+int pipeline_run(struct transfer *transfer, struct ring *ring)
 {
 	unsigned int needed = helpers_needed(transfer);
 	uint64_t began = clock_ns();
 	struct legs legs;
-	int err = legs_begin(&legs, transfer, ring);
+	int err;
 
+	transfer->chained = transfer_should_chain(transfer);
+	err = legs_begin(&legs, transfer, ring);
 	if (!err) {
 		err = legs.count == 1 ? one_leg_run(&legs) : chain_run(&legs);
 		/* The GPU may still be using the ring. */

@@ -12,6 +12,6 @@ bool pipeline_would_gain(const struct transfer *transfer);
  * Call it between cuda_enter() and cuda_leave(). -EFAULT if the program's own handler would have to
  * deal with a fault. After another failure, a part may have been copied.
  */
-int pipeline_run(const struct transfer *transfer, struct ring *ring);
+int pipeline_run(struct transfer *transfer, struct ring *ring);
 
 #endif

@@ -88,6 +88,7 @@ JOBS = [
             "up1": faster("Uploads of 1 MiB", 2.5, RATE),
             "up4": faster("Uploads of 4 MiB", 4, RATE),
             "up16": faster("Uploads of 16 MiB", 5, RATE),
+            **{f"down{n}": no_slower(f"Downloads of {n} MiB") for n in (1, 4, 16)},
             "tiny": no_slower("An upload of 4 KiB", SECONDS),
         },
         PINNED_MEMORY,
@@ -120,17 +121,18 @@ JOBS = [
         "ranks",
         "ranks",
         {
-            "up": no_slower("Eight ranks uploading 32 MiB at a time, in all"),
-            "down": no_slower("Eight ranks downloading 32 MiB at a time, in all"),
-            "small": no_slower("Eight ranks uploading 2 MiB at a time, in all"),
+            f"{way}{size}": no_slower(f"Eight ranks {way}loading {size} MiB at a time, in all")
+            for size in (32, 8, 2)
+            for way in ("up", "down")
         },
     ),
     in_c(
         "openmp",
         "openmp",
         {
-            "up": no_slower("An OpenMP loop and an upload of 2 MiB", SECONDS),
-            "down": no_slower("An OpenMP loop and a download of 2 MiB", SECONDS),
+            f"{way}{size}": no_slower(f"An OpenMP loop, then {way}loading {size} MiB", SECONDS)
+            for size in (2, 8)
+            for way in ("up", "down")
         },
     ),
     few_cpus(1),

@@ -63,6 +63,9 @@ static void sizes_time()
 	rate_print("up1", MIB, false);
 	rate_print("up4", 4 * MIB, false);
 	rate_print("up16", 16 * MIB, false);
+	rate_print("down1", MIB, true);
+	rate_print("down4", 4 * MIB, true);
+	rate_print("down16", 16 * MIB, true);
 }
 
 static void few_cpus_time()
@@ -78,15 +81,15 @@ static void tiny_time()
 	printf("sample tiny %g\n", median_seconds(2001, [] { copy_next(4096, false); }));
 }
 
-static void openmp_time(const char *name, bool down)
+static void openmp_time(const char *name, size_t size, bool down)
 {
 	auto *numbers = reinterpret_cast<float *>(host);
 	double steps = bytes_per_second(1, [=] {
 #pragma omp parallel for
 		for (int i = 0; i < 1 << 22; i++)
 			numbers[i] = numbers[i] * 0.5f + 1;
-		check(down ? cudaMemcpy(host, device, 2 * MIB, cudaMemcpyDeviceToHost) :
-			     cudaMemcpy(device, host, 2 * MIB, cudaMemcpyHostToDevice));
+		check(down ? cudaMemcpy(host, device, size, cudaMemcpyDeviceToHost) :
+			     cudaMemcpy(device, host, size, cudaMemcpyHostToDevice));
 	});
 
 	printf("sample %s %g\n", name, 1 / steps);
@@ -105,8 +108,8 @@ static void cpus_keep(int count)
 
 static int ranks_time()
 {
-	constexpr int ranks = 8, phases = 3;
-	const char *names[phases] = { "up", "down", "small" };
+	constexpr int ranks = 8, phases = 6;
+	const size_t sizes[phases / 2] = { 32, 8, 2 };
 	struct Shared {
 		pthread_barrier_t barrier;
 		std::atomic<uint64_t> rates[phases];
@@ -126,18 +129,19 @@ static int ranks_time()
 			turn_await();
 		for (int round = 0; round < 3 * phases; round++) {
 			int phase = round % phases;
-			size_t size = phase == 2 ? 2 * MIB : 32 * MIB;
+			size_t size = sizes[phase / 2] * MIB;
 
 			pthread_barrier_wait(&shared->barrier);
 			shared->rates[phase] +=
-				bytes_per_second(size, [=] { copy_next(size, phase == 1); }) / 3;
+				bytes_per_second(size, [=] { copy_next(size, phase % 2); }) / 3;
 		}
 		exit(0);
 	}
 	while (wait(&status) > 0)
 		failed |= status;
 	for (int phase = 0; phase < phases; phase++)
-		printf("sample %s %g\n", names[phase], double(shared->rates[phase]));
+		printf("sample %s%zu %g\n", phase % 2 ? "down" : "up", sizes[phase / 2],
+		       double(shared->rates[phase]));
 	return failed != 0;
 }
 
@@ -158,8 +162,10 @@ int main(int argc, char **argv)
 		sizes_time();
 		tiny_time();
 	} else if (job == "openmp") {
-		openmp_time("up", false);
-		openmp_time("down", true);
+		openmp_time("up2", 2 * MIB, false);
+		openmp_time("down2", 2 * MIB, true);
+		openmp_time("up8", 8 * MIB, false);
+		openmp_time("down8", 8 * MIB, true);
 	} else {
 		few_cpus_time();
 	}
