@@ -65,6 +65,26 @@ def test_storages_go_straight_to_the_gpu_and_each_is_read_once(tmp_path):
 
 
 @on_a_gpu
+def test_only_a_named_gpu_with_room_gets_all_storages_at_once(tmp_path):
+    state = [noise(2 * MiB, seed=n).cuda() for n in range(12)]
+    torch.save(state, path := tmp_path / "file")
+
+    def largest_batch(map_location, free):
+        start = loading._Storages._start
+        with (
+            mock.patch.object(loading, "_AHEAD_BYTES", 4 * MiB),
+            mock.patch("torch.cuda.mem_get_info", return_value=(free, free)),
+            mock.patch.object(loading._Storages, "_start", autospec=True, side_effect=start) as spy,
+        ):
+            assert described(pinned.torch.load(path, map_location)) == described(state)
+        return max(len(call.args[1]) for call in spy.call_args_list)
+
+    assert largest_batch("cuda", 1024 * MiB) == 12
+    assert largest_batch("cuda", 32 * MiB) == 4
+    assert largest_batch(None, 1024 * MiB) == 2
+
+
+@on_a_gpu
 def test_a_programs_own_restoring_gets_the_storage_on_the_cpu(tmp_path):
     torch.save(noise(9 * MiB).cuda(), path := tmp_path / "file")
     with mock.patch("torch.serialization.default_restore_location", lambda storage, _: storage):

@@ -25,7 +25,7 @@ from .._uncompiled import uncompiled
 from . import layout, places, stock
 from .places import Place
 
-# The most that is held before the unpickler has asked for it.
+# The most that is held, on a guess, before the unpickler has asked for it.
 _AHEAD_BYTES = 256 << 20
 # PyTorch reads smaller storages. They are often on another device, as an optimizer's steps are.
 _MIN_STORAGE_BYTES = 128 << 10
@@ -83,6 +83,7 @@ class _Storages:
         self._unread = collections.OrderedDict(self.sizes)
         self._ahead: dict[str, _Reading] = {}
         self._ahead_bytes = 0
+        self._ahead_limit = _AHEAD_BYTES
 
     def _offset(self, name: str) -> int:
         offset = layout.data_find(self._place.read, self._headers[name])
@@ -106,13 +107,18 @@ class _Storages:
         transfers.start(_lib.io_read, pool, np.array(ranges, RANGE), self._flags, keep=keep)
         return {name: _Reading(t, transfers) for name, t in zip(names, tensors, strict=True)}
 
+    def widen(self, gpu: torch.device) -> None:
+        """Says that all storages go to `gpu`. One large batch is far faster than many small."""
+        room = min(self._place.size, torch.cuda.mem_get_info(gpu)[0] // 4)
+        self._ahead_limit = max(self._ahead_limit, room)
+
     def _read_ahead(self, device: torch.device) -> None:
         """Once half is used up, fills up again in one batch."""
-        if self._ahead_bytes > _AHEAD_BYTES // 2:
+        if self._ahead_bytes > self._ahead_limit // 2:
             return
         names = []
         for name, size in self._unread.items():
-            if self._ahead_bytes + size > _AHEAD_BYTES:
+            if self._ahead_bytes + size > self._ahead_limit:
                 break
             names.append(name)
             self._ahead_bytes += size
@@ -171,7 +177,12 @@ class Reader:
         order = self._original.has_record("byteorder") and self._original.get_record("byteorder")
         if order != sys.byteorder.encode() and (order or not stock.assumes_native_order()):
             raise ValueError("the bytes will be swapped")
-        return _Storages(place, self._original, self._stack)
+        storages = _Storages(place, self._original, self._stack)
+        if place.size > _AHEAD_BYTES and isinstance(self._map_location, str | torch.device):
+            device = _device_choose(self._map_location, None)
+            if device != _CPU:
+                storages.widen(device)
+        return storages
 
     def _stop(self) -> None:
         """Drops what was read ahead, and leaves all later records to PyTorch."""
