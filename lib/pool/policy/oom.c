@@ -9,6 +9,7 @@
 #include "pool/policy/request.h"
 
 #define CALLBACKS_MAX 3
+#define RELEASES_MAX 4
 #define WAIT_STEP_MIN_NS (20 * NS_PER_US)
 #define WAIT_STEP_MAX_NS NS_PER_MS
 
@@ -16,9 +17,8 @@ struct rescue {
 	struct request *request;
 	struct availability memory;
 	uint64_t deadline;
-	size_t withheld; /* by queued work, at the last release */
-	unsigned int callbacks;
-	bool cut_slack, asked_clients, released, waited, merged;
+	unsigned int callbacks, releases;
+	bool cut_slack, asked_clients, waited, merged;
 	char cause[ERROR_MAX];
 };
 
@@ -108,23 +108,23 @@ static size_t pool_withheld(struct pinned_pool *pool, const struct heap_bins *ow
 }
 
 /*
- * Releases idle memory that no view could use, which may make room to grow. This is worth repeating
- * only if queued work has let go of more memory since.
+ * Releases idle memory that no view could use, which may make room to grow. More may become idle
+ * while the lock is dropped, so this is repeated. But not for ever, since a failed attempt to grow
+ * can leave idle memory too.
  */
 static bool rescue_release(struct rescue *rescue)
 {
 	struct pinned_pool *pool = rescue->request->pool;
 	size_t before = pool->supply.reserved, size = rescue->request->block->size;
-	const struct heap_bins none = { 0 };
-	size_t withheld = pool_withheld(pool, &none);
 
-	if (rescue->released && withheld >= rescue->withheld)
+	if (rescue->releases == RELEASES_MAX)
 		return false;
-	rescue->released = true;
 	streams_collect(pool, &every_stream);
-	rescue->withheld = MIN(withheld, pool_withheld(pool, &none));
 	pool_release(pool, sub_or_zero(before, round_up(size, pool->supply.increments.unit)));
-	return pool->supply.reserved < before;
+	if (pool->supply.reserved >= before)
+		return false;
+	rescue->releases++;
+	return true;
 }
 
 static bool rescue_slack(struct rescue *rescue)
@@ -225,7 +225,7 @@ static bool rescue_wait(struct rescue *rescue)
 	rescue->waited = true;
 	if (!rescue_wait_for(rescue, own_too ? &(struct heap_bins){ 0 } : &request->bins))
 		return false;
-	rescue->released = false;
+	rescue->releases = 0;
 	return true;
 }
 
@@ -243,7 +243,7 @@ static bool rescue_callback(struct rescue *rescue)
 	monitor_unlock(&pool->monitor);
 	again = fn(pool, request->block->requested, arg);
 	monitor_lock(&pool->monitor);
-	rescue->released = false;
+	rescue->releases = 0;
 	rescue->merged = false;
 	rescue->waited = false;
 	return again;

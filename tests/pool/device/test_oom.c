@@ -275,6 +275,54 @@ static void memory_that_clears_during_a_release_is_released_too(void **state)
 	pool_finish(pool);
 }
 
+struct exchange {
+	struct pinned_pool *pool;
+	CUstream slow;
+	uint64_t hold;
+	void *block;
+};
+
+/* As other threads might: one's work ends, and another frees as much on a busy stream. */
+static void pending_exchange(void *arg)
+{
+	struct exchange *exchange = arg;
+
+	fake_cuda_hook("cuMemFree", NULL, NULL);
+	fake_cuda_finish(exchange->hold);
+	sleep_ms(5);
+	assert_ok(pinned_free_idle(exchange->pool, block_new(exchange->pool, 2 * MIB)));
+	exchange->hold = fake_cuda_hold(exchange->slow);
+	assert_ok(pinned_free_async(exchange->pool, exchange->block, exchange->slow));
+}
+
+static void so_it_is_when_as_much_becomes_pending(void **state)
+{
+	struct exchange exchange;
+	struct pinned_pool *pool;
+	CUstream stream;
+	void *block;
+
+	fake_cuda_set("FAKE_CUDA_NO_VMM", 1);
+	gpu_use(0);
+	pool = device_pool(0, "max_wait_ms:0");
+	pool_cap(pool, 96 * MIB);
+	stream = stream_new();
+	block = block_new(pool, 32 * MIB);
+	exchange = (struct exchange){ .pool = pool,
+				      .slow = stream_new(),
+				      .block = block_new(pool, 32 * MIB),
+				      .hold = fake_cuda_hold(stream) };
+	assert_ok(pinned_free_async(pool, block, stream));
+	assert_error(pinned_alloc(pool, 60 * MIB, &block), ENOMEM, NULL);
+	assert_ok(pinned_free_idle(pool, block_new(pool, 16 * MIB)));
+
+	fake_cuda_hook("cuMemFree", pending_exchange, &exchange);
+	assert_ok(pinned_pool_set(pool, "max_wait_ms:3000"));
+	block_new(pool, 60 * MIB);
+	fake_cuda_finish(exchange.hold);
+	pool_finish(pool);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -291,6 +339,7 @@ int main(void)
 		cmocka_unit_test(a_full_gpu_is_like_a_cap),
 		cmocka_unit_test(a_lowered_cap_applies_to_the_cache),
 		cmocka_unit_test(memory_that_clears_during_a_release_is_released_too),
+		cmocka_unit_test(so_it_is_when_as_much_becomes_pending),
 	};
 
 	GROUP_RUN("oom", tests);
