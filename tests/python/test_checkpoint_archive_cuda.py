@@ -65,23 +65,24 @@ def test_storages_go_straight_to_the_gpu_and_each_is_read_once(tmp_path):
 
 
 @on_a_gpu
-def test_only_a_named_gpu_with_room_gets_all_storages_at_once(tmp_path):
+def test_only_weights_for_a_named_gpu_with_room_are_read_at_once(tmp_path):
     state = [noise(2 * MiB, seed=n).cuda() for n in range(12)]
     torch.save(state, path := tmp_path / "file")
 
-    def largest_batch(map_location, free):
-        start = loading._Storages._start
+    def largest_batch(map_location, memory=1024 * MiB, **options):
+        start, gpu = loading._Storages._start, mock.Mock(total_memory=memory)
         with (
             mock.patch.object(loading, "_AHEAD_BYTES", 4 * MiB),
-            mock.patch("torch.cuda.mem_get_info", return_value=(free, free)),
+            mock.patch("torch.cuda.get_device_properties", lambda _: gpu),
             mock.patch.object(loading._Storages, "_start", autospec=True, side_effect=start) as spy,
         ):
-            assert described(pinned.torch.load(path, map_location)) == described(state)
+            assert described(pinned.torch.load(path, map_location, **options)) == described(state)
         return max(len(call.args[1]) for call in spy.call_args_list)
 
-    assert largest_batch("cuda", 1024 * MiB) == 12
+    assert largest_batch("cuda") == 12
     assert largest_batch("cuda", 32 * MiB) == 4
-    assert largest_batch(None, 1024 * MiB) == 2
+    assert largest_batch(None) == 2
+    assert largest_batch("cuda", weights_only=False) == 2
 
 
 @on_a_gpu

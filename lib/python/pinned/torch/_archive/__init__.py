@@ -37,7 +37,8 @@ def _writer_open(file: Any) -> Any:
 def _reader_open(file: Any) -> Any:
     caller = sys._getframe(1)
     if ARCHIVE.usable() and stock.is_running(caller, "load"):
-        return Reader(file, caller.f_locals["map_location"])
+        arguments = caller.f_locals
+        return Reader(file, arguments["map_location"], bool(arguments.get("weights_only")))
     return ARCHIVE.reader_open(file)
 
 

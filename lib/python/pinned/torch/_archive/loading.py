@@ -109,7 +109,7 @@ class _Storages:
 
     def widen(self, gpu: torch.device) -> None:
         """Says that all storages go to `gpu`. One large batch is far faster than many small."""
-        room = min(self._place.size, torch.cuda.mem_get_info(gpu)[0] // 4)
+        room = min(self._place.size, torch.cuda.get_device_properties(gpu).total_memory // 4)
         self._ahead_limit = max(self._ahead_limit, room)
 
     def _read_ahead(self, device: torch.device) -> None:
@@ -149,9 +149,10 @@ class _Storages:
 class Reader:
     """PyTorch's own reader checks the archive, and serves every call that we do not."""
 
-    def __init__(self, file: Any, map_location: object) -> None:
+    def __init__(self, file: Any, map_location: object, weights_only: bool) -> None:
         self._file = file
         self._map_location = map_location
+        self._weights_only = weights_only
         self._position = file.tell()
         self._opener = ARCHIVE.reader_open(file)
         self._storages: _Storages | None = None
@@ -178,7 +179,8 @@ class Reader:
         if order != sys.byteorder.encode() and (order or not stock.assumes_native_order()):
             raise ValueError("the bytes will be swapped")
         storages = _Storages(place, self._original, self._stack)
-        if place.size > _AHEAD_BYTES and isinstance(self._map_location, str | torch.device):
+        # Any other load runs the program's code, which may need the GPU's memory meanwhile.
+        if self._weights_only and isinstance(self._map_location, str | torch.device):
             device = _device_choose(self._map_location, None)
             if device != _CPU:
                 storages.widen(device)
