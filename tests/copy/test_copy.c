@@ -277,10 +277,12 @@ static void rival_run(unsigned int index, void *arg)
 	for (unsigned char fill = 0; index && !rival->done; fill++) {
 		assert_cuda(cuMemsetD8Async((CUdeviceptr)rival->device, fill, 40 * MIB, NULL));
 		assert_cuda(cuStreamSynchronize(NULL));
-		sched_yield();
+		/* The fake driver's lock is not fair, and the copies would starve. */
+		if (ON_FAKE)
+			sleep_ms(1);
 	}
-	for (size_t round = 0; !index && round < 2 + scaled(16); round++) {
-		size_t size = round % 2 ? 40 * MIB : 2 * MIB;
+	for (size_t round = 0; !index && round < 3 + scaled(24); round++) {
+		size_t size = (size_t[]){ 2, 8, 40 }[round % 3] * MIB;
 
 		memset(host, JUNK, size);
 		assert_ok(pinned_copy(rival->device, host, size, NULL));
