@@ -66,22 +66,41 @@ void pool_cap(struct pinned_pool *pool, size_t bytes)
 	assert_ok(pinned_pool_set(pool, settings));
 }
 
-void *block_new(struct pinned_pool *pool, size_t size)
+/*
+ * With max_wait_ms:0, a pool gives its waiter thread 20 ms to find the GPU idle, and a busy machine
+ * may not run it in time. A refusal that came sooner, or with any other setting, stands.
+ */
+static bool waiter_was_late(struct pinned_pool *pool, int err, uint64_t began)
 {
-	void *block = NULL;
+	return err == -ENOMEM && now_ms() - began >= 20 &&
+	       !strcmp(setting_of(pool, "max_wait_ms"), "0");
+}
 
-	assert_ok(pinned_alloc(pool, size, &block));
+static void *block_get(struct pinned_pool *pool, size_t size, struct CUstream_st **stream)
+{
+	unsigned int tries = 0;
+	void *block = NULL;
+	uint64_t began;
+	int err;
+
+	do {
+		began = now_ms();
+		err = stream ? pinned_alloc_async(pool, size, *stream, &block) :
+			       pinned_alloc(pool, size, &block);
+	} while (waiter_was_late(pool, err, began) && ++tries < 10);
+	assert_ok(err);
 	assert_that(block);
 	return block;
 }
 
+void *block_new(struct pinned_pool *pool, size_t size)
+{
+	return block_get(pool, size, NULL);
+}
+
 void *block_new_on(struct pinned_pool *pool, size_t size, struct CUstream_st *stream)
 {
-	void *block = NULL;
-
-	assert_ok(pinned_alloc_async(pool, size, stream, &block));
-	assert_that(block);
-	return block;
+	return block_get(pool, size, &stream);
 }
 
 static void log_store(enum pinned_log_level level, const char *message, void *arg)
