@@ -96,17 +96,6 @@ static bool rescue_privates(struct request *request)
 	return any;
 }
 
-/* Bytes that wait for a stream or a graph, not counting the bins in @own. */
-static size_t pool_withheld(struct pinned_pool *pool, const struct heap_bins *own)
-{
-	size_t bytes = pool_pending(pool);
-	struct timeline *timeline;
-
-	streams_for_each(timeline, pool)
-		bytes += lanes_withheld(&pool->arenas, timeline, own);
-	return bytes;
-}
-
 /*
  * Releases idle memory that no view could use, which may make room to grow. More may become idle
  * while the lock is dropped, so this is repeated. But not for ever, since a failed attempt to grow
@@ -165,6 +154,17 @@ static void lanes_freeze(struct pinned_pool *pool, const struct heap_bins *own, 
 					  timeline->marked);
 		}
 	}
+}
+
+/* Bytes that wait for a stream or a graph, not counting the bins in @own. */
+static size_t pool_withheld(struct pinned_pool *pool, const struct heap_bins *own)
+{
+	size_t bytes = pool_pending(pool);
+	struct timeline *timeline;
+
+	streams_for_each(timeline, pool)
+		bytes += lanes_withheld(&pool->arenas, timeline, own);
+	return bytes;
 }
 
 /*
