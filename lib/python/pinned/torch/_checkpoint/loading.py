@@ -76,6 +76,29 @@ class Checkpoint:
         view = self.view(name) if view is None else view
         return Stored(*file.open(data_offset + entry.start, entry.size), view)
 
+    def read(
+        self, name: str, device: torch.device, view: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Reads the tensor, or a `view` of it, into new memory."""
+        if device.type in ("cpu", "cuda") and (small := self._small_read(name, view)) is not None:
+            return small.to(device) if device.type == "cuda" else small
+        return tensor_read(self.stored(name, view), self.flags, device)
+
+    def _small_read(self, name: str, view: torch.Tensor | None) -> torch.Tensor | None:
+        """Reads a small, contiguous tensor to the CPU. None for others, or if the file ends."""
+        entry, (held, data_offset) = self.entries[name], self._homes[name]
+        size = entry.size if view is None else view.nbytes
+        if not 0 < size <= _SMALL_BYTES or not (view is None or view.is_contiguous()):
+            return None
+        file, offset = held.open(data_offset + entry.start, entry.size)
+        if view is None:
+            tensor = tensor_make(*self.layout(name), "cpu")
+        else:
+            tensor = tensor_make(view.shape, view.dtype, "cpu")
+            offset += int(view.storage_offset()) * view.element_size()
+        memory = (ctypes.c_char * size).from_address(tensor.data_ptr())
+        return tensor if os.preadv(file.fd, [memory], offset) == size else None
+
     def load(
         self, device: torch.device, pin_memory: bool = False, progress: bool = False
     ) -> dict[str, torch.Tensor]:
@@ -124,17 +147,6 @@ def _pairs_slice(pairs: torch.Tensor, entry: Entry, index: Any) -> torch.Tensor:
     return pairs.as_strided(shape, strides, int(part.storage_offset()) // 2)
 
 
-def _small_read(stored: Stored) -> torch.Tensor | None:
-    """Reads a small, contiguous tensor to the CPU. Returns None for others, or if the file ends."""
-    view = stored.view
-    if not 0 < view.nbytes <= _SMALL_BYTES or not view.is_contiguous():
-        return None
-    tensor = tensor_make(view.shape, view.dtype, "cpu")
-    memory = (ctypes.c_char * view.nbytes).from_address(tensor.data_ptr())
-    offset = stored.offset + int(view.storage_offset()) * view.element_size()
-    return tensor if os.preadv(stored.file.fd, [memory], offset) == view.nbytes else None
-
-
 @uncompiled
 class Slice:
     """A stored tensor. Indexing it reads that part."""
@@ -154,11 +166,7 @@ class Slice:
         checkpoint, entry = self._checkpoint, self._entry
         whole = checkpoint.view(entry.name)
         part = _pairs_slice(whole, entry, index) if entry.kind == "F4" else view_slice(whole, index)
-        stored = checkpoint.stored(entry.name, part)
-        if self._device.type in ("cpu", "cuda") and (small := _small_read(stored)) is not None:
-            tensor = small.to(self._device)
-        else:
-            tensor = tensor_read(stored, checkpoint.flags, self._device)
+        tensor = checkpoint.read(entry.name, self._device, part)
         return tensor[index] if part is None else tensor
 
 
@@ -202,14 +210,17 @@ class safe_open:
         metadata = self._opened().metadata
         return None if metadata is None else dict(metadata)
 
-    def get_slice(self, name: str) -> Slice:
+    def _holding(self, name: str) -> Checkpoint:
         checkpoint = self._opened()
         if name not in checkpoint.entries:
             raise KeyError(f"{checkpoint.path} does not hold tensor {name!r}")
-        return Slice(checkpoint, name, self._device)
+        return checkpoint
+
+    def get_slice(self, name: str) -> Slice:
+        return Slice(self._holding(name), name, self._device)
 
     def get_tensor(self, name: str) -> torch.Tensor:
-        return self.get_slice(name)[...]
+        return self._holding(name).read(name, self._device)
 
     def get_tensors(self) -> dict[str, torch.Tensor]:
         return self._opened().load(self._device)
