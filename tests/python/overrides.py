@@ -26,6 +26,17 @@ class Carving(TorchFunctionMode):
         return result.new_empty(result.numel() + 2)[2:].view(result.shape)
 
 
+class Halving(TorchFunctionMode):
+    """Converts the result of every call, and so of a slice too."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if getattr(result, "dtype", None) != torch.float32:
+            return result
+        # The fake GPU runs no kernels.
+        return result.cpu().half().cuda() if result.is_cuda else result.half()
+
+
 def replaced():
     return mock.patch("torch.empty", widened)
 

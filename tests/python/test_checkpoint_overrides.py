@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from checkpoints import DEVICES, assert_same, to
-from overrides import each_override
+from overrides import Halving, each_override
 from pinned.torch import dcp as ours
 from pinned.torch import load_file, load_into, safe_open, save_async, save_file
 
@@ -31,6 +31,13 @@ def test_loading(tmp_path, override, tensors, device):
         load_into(target, path)
     for loaded in (whole, singly, target):
         assert_same(loaded, tensors)
+
+
+def test_a_mode_that_converts_does_not_change_how_a_slice_is_read(tmp_path, tensors):
+    safetensors.torch.save_file(tensors, path := tmp_path / "file")
+    with Halving():
+        part = safe_open(path).get_slice("b")[1:]
+    assert torch.equal(part.half(), tensors["b"][1:].half())
 
 
 @each_override

@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 from checkpoints import assert_same, few_descriptors, raw, state, to
 from disk import counted
+from overrides import Halving
 from pinned.torch._checkpoint import saving, takeover
 from safetensors import safe_open as imported_earlier
 from support import RUNTIME, MiB, isolated
@@ -107,6 +108,32 @@ def test_small_tensors_are_left_to_the_original(tmp_path):
     with mock.patch.object(takeover, "Checkpoint", None):  # so the header is not parsed again
         file = safetensors.safe_open(mixed, "pt", "cuda")
         assert raw(file.get_tensor("layer.1")) == raw(state(1)["layer.1"])
+
+
+def under_halving(read):
+    with Halving():
+        return read()
+
+
+def under_grad(read):
+    return torch.func.grad(lambda x: (x, read()), has_aux=True)(torch.ones(()))[1]
+
+
+def under_functionalize(read):
+    return torch.func.functionalize(read)()
+
+
+@pytest.mark.parametrize("way", ["under_halving", "under_grad", "under_functionalize"])
+@on_a_gpu
+def test_a_slice_under_a_mode_or_a_transform_is_the_originals(tmp_path, way):
+    safetensors.torch.save_file({"w": torch.randn(1025, 8192)}, path := tmp_path / "file")
+
+    def read():
+        return safetensors.safe_open(path, "pt", "cuda").get_slice("w")[1:]
+
+    expected = globals()[way](read)
+    pinned.torch.install(checkpoints=True)
+    assert_same({"w": globals()[way](read)}, {"w": expected})
 
 
 @on_a_gpu

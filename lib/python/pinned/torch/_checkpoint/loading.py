@@ -12,6 +12,7 @@ import torch
 
 from ..._transfers import read_flags
 from .._empty import tensor_make
+from .._private import EMPTY
 from .._uncompiled import uncompiled
 from .header import Entry, header_read
 from .held import HeldFile
@@ -131,7 +132,8 @@ def view_slice(view: torch.Tensor, index: Any) -> torch.Tensor | None:
             part, int | np.integer | slice | EllipsisType | NoneType
         ):
             return None
-    return view[index]
+    with EMPTY.DisableTorchFunction():  # a mode that converted it would change what is read
+        return view[index]
 
 
 def _pairs_slice(pairs: torch.Tensor, entry: Entry, index: Any) -> torch.Tensor:

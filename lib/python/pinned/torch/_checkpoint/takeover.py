@@ -26,7 +26,6 @@ from . import saving
 from .access import Access, access_shared
 from .header import BITS, header_size
 from .loading import FRAMEWORKS, Checkpoint, Device, device_parse, view_slice
-from .reading import tensor_read
 from .tensors import is_plain
 
 # To read or save fewer bytes than this, starting costs more than it saves.
@@ -35,6 +34,8 @@ _MIN_BYTES = 16 << 20
 _MIN_ROW_BYTES = 16 << 10
 # Parsing a byte of the header takes about as long as the loader saves on this many bytes of data.
 _HEADER_COST = 1000
+# What a read raises if PyTorch lacks the dtype, or gives no plain memory, as inside a transform.
+_NOT_OURS = ValueError, RuntimeError
 
 _originals: dict[str, Any] = {}
 
@@ -52,6 +53,11 @@ def _rows_are_long(view: torch.Tensor) -> bool:
     return length * view.element_size() >= _MIN_ROW_BYTES
 
 
+def _handed_over(tensor: torch.Tensor) -> torch.Tensor:
+    """The original's last step, which copies nothing here, but lets a function mode see it."""
+    return tensor.to(tensor.device)
+
+
 class _Wrapper:
     _original: Any
 
@@ -67,17 +73,17 @@ class PySafeSlice(_Wrapper):
         self._original = original
         self._checkpoint = checkpoint
         self._name = name
-        self._device = device
+        self._device = device_parse(device)
 
     def __getitem__(self, index: Any) -> Any:
         try:
             view = view_slice(self._checkpoint.view(self._name), index)
         except (IndexError, TypeError, ValueError):
             view = None
-        if view is None or view.nbytes < _MIN_BYTES or not _rows_are_long(view):
-            return self._original[index]
-        stored = self._checkpoint.stored(self._name, view)
-        return tensor_read(stored, self._checkpoint.flags, device_parse(self._device))
+        if view is not None and view.nbytes >= _MIN_BYTES and _rows_are_long(view):
+            with contextlib.suppress(*_NOT_OURS):
+                return _handed_over(self._checkpoint.read(self._name, self._device, view))
+        return self._original[index]
 
 
 @uncompiled
@@ -135,9 +141,8 @@ class _GpuFile(_Wrapper):
 
     def get_tensor(self, name: str) -> Any:
         if checkpoint := self._source(self._original.get_slice(name)):
-            with contextlib.suppress(ValueError):  # PyTorch lacks the dtype
-                stored = checkpoint.stored(name)
-                return tensor_read(stored, checkpoint.flags, device_parse(self._device))
+            with contextlib.suppress(*_NOT_OURS):
+                return _handed_over(checkpoint.read(name, device_parse(self._device)))
         return self._original.get_tensor(name)
 
     @property
@@ -147,7 +152,7 @@ class _GpuFile(_Wrapper):
 
     def _tensors_get(self, original: Any) -> Any:
         if self._status.st_size >= self._cost and self._checkpoint:
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(*_NOT_OURS):
                 return self._checkpoint.load(device_parse(self._device))
         return original()
 
