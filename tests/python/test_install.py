@@ -102,7 +102,7 @@ def test_version_that_is_too_old(monkeypatch, version):
 @isolated(**RUNTIME, CXX="/missing")
 def test_job_runs_on_stock_allocators_after_one_warning(device, tmp_path):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path)
-    with pytest.warns(UserWarning, match="keeps its own allocators.*CXX=/missing") as caught:
+    with pytest.warns(UserWarning, match="own allocators.*copies.*CXX=/missing") as caught:
         for _ in range(3):
             pinned.torch.install(device=device)
     assert [warning.filename for warning in caught] == [__file__]

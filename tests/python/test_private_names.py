@@ -9,7 +9,7 @@ from pathlib import Path
 import pinned
 import pytest
 import torch
-from pinned.torch import _private
+from pinned.torch import _private, _switch
 from pinned.torch._checkpoint import filling
 from support import RUNTIME, environment, isolated, python
 
@@ -73,6 +73,18 @@ def test_import_and_install_succeed_without_any_of_them():
     output = python("-c", code, env=environment(**RUNTIME))
     for lost in ("the DataLoader", "torch.save", "its own CUDA allocator"):
         assert output.count(lost) == 1
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs PyTorch built for CUDA")
+@isolated(**RUNTIME)
+def test_install_warns_once_if_the_copy_kernels_are_elsewhere():
+    _switch.COPY_KERNELS = "_gone"
+    with pytest.warns(match="leaves copies.*_gone") as warned:
+        for _ in range(2):
+            pinned.torch.install()
+    tensor = torch.ones(1 << 20).pin_memory()
+    assert len(warned) == 1 and pinned.stats().requested_bytes == tensor.nbytes
+    assert torch.equal(tensor.cuda().cpu(), tensor)
 
 
 @isolated()

@@ -12,14 +12,15 @@ import torch
 from ._build import shim_build
 from ._ipc import handles_mark
 from ._private import CUDA_SHARING
-from ._switch import device_switch, host_switch, shim_load
+from ._switch import copies_switch, device_switch, host_switch, shim_load
 
 _TOO_LATE = (
     "pinned.torch.install(device=True) was called too late: PyTorch has already started its own "
     "CUDA allocator. Call it before anything uses torch.cuda or makes a CUDA or pinned tensor."
 )
 _KEPT = {
-    "host": "allocators, and its own way to pass batches from DataLoader workers",
+    "host": "allocators, its own way to pass batches from DataLoader workers and, except under "
+    "`pinned run`, its own copies",
     "device": "CUDA allocator",
 }
 _WARNED = "PINNED_WARNED"
@@ -84,6 +85,7 @@ def allocators_install(device: bool, strict: bool) -> None:
         if "host" not in _installed:
             host_switch(host)
             _installed["host"] = host
+            copies_switch(host)
 
 
 def host_shim() -> ctypes.PyDLL | None:

@@ -10,12 +10,12 @@ from ._loader import every_loader_take_over
 def install(
     *, device: bool = False, loader: bool = False, checkpoints: bool = False, strict: bool = False
 ) -> None:
-    """Makes libpinned PyTorch's pinned allocator, and with `device` its CUDA allocator too.
+    """Gives libpinned PyTorch's large copies and pinned memory, and with `device` its CUDA memory.
 
     The first use on a machine compiles a small C++ shim. If that cannot be done, or the shim does
-    not work with this PyTorch, it warns once and PyTorch keeps its own allocator; with `strict`
-    it raises instead. Repeating the call does nothing, and there is no way back. `device=True`
-    must come before PyTorch initialises CUDA.
+    not work with this PyTorch, it warns once and PyTorch keeps its own allocators and copies; with
+    `strict` it raises instead. Repeating the call does nothing, and there is no way back.
+    `device=True` must come before PyTorch initialises CUDA.
 
     With `loader`, every DataLoader in the process behaves as `pinned.torch.DataLoader` does.
     With `checkpoints`, `torch.save`, `torch.load` and safetensors go through the library's loader.

@@ -76,6 +76,10 @@ CUDA_SHARING = Feature(
     "PyTorch keeps its own CUDA allocator", share="torch:UntypedStorage._share_cuda_"
 )
 
+COPIES = Feature("pinned.torch leaves copies to PyTorch")
+# The C++ symbol at::native::copy_stub, which holds the last step of copy_() for each device.
+COPY_KERNELS = "_ZN2at6native9copy_stubE"
+
 LOADER = Feature(
     "pinned.torch leaves the DataLoader to PyTorch",
     EMPTY,

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from .._pool import default_pool
-from ._switch import device_switch, host_switch, shim_load
+from ._switch import copies_switch, device_switch, host_switch, shim_load
 
 _SIZE = 4 << 20
 
@@ -59,6 +59,7 @@ def main(name: str, path: str) -> None:
     shim = shim_load(Path(path))
     if name == "host":
         host_switch(shim)
+        copies_switch(shim)
     else:
         _expect(device_switch(shim), "PyTorch starts its CUDA allocator only when it is used")
     if not torch.cuda.is_available():

@@ -21,9 +21,6 @@
 #include <c10/cuda/CUDAStream.h>
 #endif
 
-/* at::native::copy_stub, whose only member is private. A PyTorch without it keeps its copies. */
-extern at::native::DispatchStubImpl copy_stub asm("_ZN2at6native9copy_stubE") __attribute__((weak));
-
 namespace pinned_shim
 {
 
@@ -93,12 +90,12 @@ inline void copy_kernel(at::TensorIterator &iter, bool non_blocking)
 		stock_copy(iter, non_blocking);
 }
 
-inline void copies_take_over()
+inline bool copies_take_over(at::native::DispatchStubImpl &kernels)
 {
-	if (!&copy_stub || !copy_stub.cuda_dispatch_ptr)
-		return;
-	stock_copy = reinterpret_cast<decltype(stock_copy)>(copy_stub.cuda_dispatch_ptr);
-	copy_stub.cuda_dispatch_ptr = reinterpret_cast<void *>(copy_kernel);
+	stock_copy = reinterpret_cast<decltype(stock_copy)>(kernels.cuda_dispatch_ptr);
+	if (stock_copy)
+		kernels.cuda_dispatch_ptr = reinterpret_cast<void *>(copy_kernel);
+	return stock_copy;
 }
 
 } // namespace pinned_shim

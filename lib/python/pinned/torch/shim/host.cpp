@@ -497,7 +497,12 @@ extern "C" void pinned_torch_install_host(void)
 	pthread_atfork(pinned_shim::fork_prepare, pinned_shim::fork_parent,
 		       pinned_shim::fork_child);
 	at::setHostAllocator(at::kCUDA, allocator, 1);
-	pinned_shim::copies_take_over();
+}
+
+/* @kernels is the only member of PyTorch's stub for copy_(). Returns 0 if it has none for CUDA. */
+extern "C" int pinned_torch_install_copies(at::native::DispatchStubImpl *kernels)
+{
+	return pinned_shim::copies_take_over(*kernels);
 }
 
 extern "C" int pinned_torch_copy_reported(void)
