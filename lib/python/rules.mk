@@ -61,8 +61,9 @@ test-python: python-env python-site $(BUILD)/fake-cuda/runtime.so
 # version of CUDA is installed as users install it, and lends its dependencies to the rest.
 TORCH_CUDA12 := 2.8.0 2.9.1 2.10.0
 TORCH_CUDA13 := 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
-TORCH_TESTS := $(addprefix tests/python/test_,shims.py install.py examples.py loader_results.py \
-	loader_ending.py loader_channel.py checkpoint_overrides.py checkpoint_archive_*.py)
+TORCH_TESTS := $(addprefix tests/python/,test_shims.py test_install.py test_examples.py archive \
+	$(patsubst %,loader/test_loader_%.py,results ending channel) \
+	checkpoint/test_checkpoint_overrides.py)
 torch_donor = $(lastword $(if $(filter $(1),$(TORCH_CUDA12)),$(TORCH_CUDA12),$(TORCH_CUDA13)))
 
 TEST_SUITES += test-torch-$(lastword $(TORCH_CUDA13))
@@ -79,8 +80,8 @@ test-torch-%: python-site $(BUILD)/fake-cuda/runtime.so
 
 # The tests most likely to differ under another Python, as in test-python-3.14. That release starts
 # a DataLoader's workers through a fork server.
-OTHER_PYTHON_TESTS := $(addprefix tests/python/test_,loader_*.py checkpoint_archive_*.py \
-	checkpoint_takeover.py pool.py files.py shared.py)
+OTHER_PYTHON_TESTS := $(addprefix tests/python/,loader archive test_pool.py test_files.py \
+	test_shared.py checkpoint/test_checkpoint_takeover.py)
 
 OTHER_PYTHONS := $(addprefix test-python-,3.12 3.13 3.14)
 .PHONY: $(OTHER_PYTHONS)
@@ -97,7 +98,8 @@ test-python-gpu: python-env python-site
 	@$(PY_ENV) tests/run.sh pytest python-gpu $(GPU_PYTHON) -m pytest -q -rs -n 4 \
 		tests/python/gpu tests/python/test_recipes.py $(PYTEST_FLAGS)
 	@$(PY_ENV) OMP_NUM_THREADS=1 PYTEST_TIMEOUT=150 tests/run.sh pytest checkpoints-gpu \
-		$(GPU_PYTHON) -m pytest -q -rs -n 4 tests/python/test_checkpoint_*.py -k 'cuda or takeover'
+		$(GPU_PYTHON) -m pytest -q -rs -n 4 tests/python/archive tests/python/checkpoint \
+		-k 'cuda or takeover'
 
 bench: bench-python
 bench-python: python-env python-site

@@ -45,7 +45,8 @@ def start_and_read_nothing(make, method):
 
 def assert_workers_end_once_killed(code):
     """PyTorch's workers watch their parent only once started, so `code` announces both."""
-    options = {"env": environment(**RUNTIME), "stdout": subprocess.PIPE, "start_new_session": True}
+    env = environment(os.path.dirname(__file__), **RUNTIME)
+    options = {"env": env, "stdout": subprocess.PIPE, "start_new_session": True}
     with subprocess.Popen([sys.executable, "-c", code], **options) as parent:
         try:
             assert [parent.stdout.readline() for _ in range(2)] == [b"reading\n"] * 2

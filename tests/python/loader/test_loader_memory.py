@@ -2,6 +2,7 @@
 """When a batch's memory is reused, and that none of it leaks."""
 
 import gc
+import os
 import resource
 import threading
 import time
@@ -179,7 +180,7 @@ def test_small_batches_keep_out_of_large_slots():
 @pytest.mark.parametrize("setting", ["host_max:32M", "backend:driver"])
 def test_batches_arrive_when_no_slot_can_be_had(setting):
     code = "import test_loader_memory as tests; tests.load_without_slots()"
-    python("-c", code, env=environment(**RUNTIME, PINNED_CONF=setting))
+    python("-c", code, env=environment(os.path.dirname(__file__), **RUNTIME, PINNED_CONF=setting))
 
 
 def load_without_slots():
