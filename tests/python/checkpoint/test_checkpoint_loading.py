@@ -44,6 +44,17 @@ def test_safe_open_answers_as_safetensors_does(path):
             ours.get_tensor("absent")
 
 
+@pytest.mark.parametrize("direct", [None, True])
+@isolated(**({} if torch.cuda.is_available() else RUNTIME))
+def test_tensors_and_rows_go_to_cuda_one_at_a_time(path, direct):
+    save_file(tensors := every_dtype() | {"rows": torch.randn(1024, 1024)}, path)
+    with safe_open(path, "pt", "cuda", direct=direct) as file:
+        loaded = {name: file.get_tensor(name) for name in tensors}
+        loaded["part"], tensors["part"] = file.get_slice("rows")[3:900], tensors["rows"][3:900]
+    assert all(tensor.is_cuda for tensor in loaded.values())
+    assert_same(loaded, tensors)
+
+
 def test_a_slice_outlasts_its_handle_and_holds_no_descriptor(path):
     save_file(state(1), path)
     load_file(path)
