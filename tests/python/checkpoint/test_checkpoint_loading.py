@@ -55,6 +55,14 @@ def test_tensors_and_rows_go_to_cuda_one_at_a_time(path, direct):
     assert_same(loaded, tensors)
 
 
+@isolated(**RUNTIME, PINNED_CONF="host_max:2M")
+def test_a_small_tensor_needs_no_pinned_memory(path):
+    save_file(tensors := {"bias": torch.randn(16)}, path)
+    pinned.torch.install()
+    _all_of_it = torch.empty(2 * MiB, dtype=torch.uint8, pin_memory=True)
+    assert_same({"bias": safe_open(path, "pt", "cuda").get_tensor("bias")}, tensors)
+
+
 def test_a_slice_outlasts_its_handle_and_holds_no_descriptor(path):
     save_file(state(1), path)
     load_file(path)

@@ -10,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ..._lib import IO_DIRECT
 from ..._transfers import read_flags
 from .._empty import tensor_make
 from .._private import EMPTY
@@ -26,7 +25,7 @@ Device = str | int | torch.device | None
 FileName = str | os.PathLike[str]
 
 FRAMEWORKS = ("pt", "torch", "pytorch")
-_SMALL_BYTES = 4 << 20  # up to here, one thread is done sooner than a batch of the loader
+_SMALL_BYTES = 256 << 10  # reading this much takes less time than starting a batch of the loader
 
 
 class Checkpoint:
@@ -82,30 +81,24 @@ class Checkpoint:
         self, name: str, device: torch.device, view: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Reads the tensor, or a `view` of it, into new memory."""
-        small = self._small_read(name, device, view)
-        return tensor_read(self.stored(name, view), self.flags, device) if small is None else small
+        if device.type in ("cpu", "cuda") and (small := self._small_read(name, view)) is not None:
+            return small.to(device) if device.type == "cuda" else small
+        return tensor_read(self.stored(name, view), self.flags, device)
 
-    def _small_read(
-        self, name: str, device: torch.device, view: torch.Tensor | None
-    ) -> torch.Tensor | None:
-        """Reads a small, contiguous tensor on this thread. None for others, or if the file ends."""
+    def _small_read(self, name: str, view: torch.Tensor | None) -> torch.Tensor | None:
+        """Reads a small, contiguous tensor to the CPU. None for others, or if the file ends."""
         entry, (held, data_offset) = self.entries[name], self._homes[name]
         size = entry.size if view is None else view.nbytes
         if not 0 < size <= _SMALL_BYTES or not (view is None or view.is_contiguous()):
             return None
-        if device.type not in ("cpu", "cuda") or self.flags == IO_DIRECT:
-            return None
         file, offset = held.open(data_offset + entry.start, entry.size)
-        if view is not None:
+        if view is None:
+            tensor = tensor_make(*self.layout(name), "cpu")
+        else:
+            tensor = tensor_make(view.shape, view.dtype, "cpu")
             offset += int(view.storage_offset()) * view.element_size()
-        shape, dtype = self.layout(name) if view is None else (list(view.shape), view.dtype)
-        # The GPU's tensor comes first, or pinning might start CUDA on another GPU.
-        tensor = tensor_make(shape, dtype, device)
-        host = tensor if tensor.is_cpu else tensor_make(shape, dtype, "cpu", pin_memory=True)
-        memory = (ctypes.c_char * size).from_address(host.data_ptr())
-        if os.preadv(file.fd, [memory], offset) < size:
-            return None
-        return tensor if host is tensor else tensor.copy_(host)
+        memory = (ctypes.c_char * size).from_address(tensor.data_ptr())
+        return tensor if os.preadv(file.fd, [memory], offset) == size else None
 
     def load(
         self, device: torch.device, pin_memory: bool = False, progress: bool = False
