@@ -13,8 +13,9 @@ def install(
     """Gives libpinned PyTorch's large copies and pinned memory, and with `device` its CUDA memory.
 
     The first use on a machine compiles a small C++ shim. If that cannot be done, or the shim does
-    not work with this PyTorch, it warns once and PyTorch keeps its own allocators and copies; with
-    `strict` it raises instead. Repeating the call does nothing, and there is no way back.
+    not work with this PyTorch, it warns once and PyTorch keeps its own allocators and copies.
+    `strict` raises where PyTorch would keep an allocator; any other part that is left out only
+    warns. Repeating the call does nothing, and there is no way back.
     `device=True` must come before PyTorch initialises CUDA.
 
     With `loader`, every DataLoader in the process behaves as `pinned.torch.DataLoader` does.
