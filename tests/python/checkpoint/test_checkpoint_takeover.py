@@ -136,6 +136,21 @@ def test_a_slice_under_a_mode_or_a_transform_is_the_originals(tmp_path, way):
     assert_same({"w": globals()[way](read)}, {"w": expected})
 
 
+class KeepingOnTheHost(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return args[0].cpu() if function is torch.Tensor.to else function(*args, **(kwargs or {}))
+
+
+@on_a_gpu
+def test_a_mode_sees_tensors_go_to_their_device(tmp_path):
+    safetensors.torch.save_file(tensors := {"w": torch.randn(1024, 8192)}, tmp_path / "file")
+    for _ in ("with the original", "and with ours"):
+        with KeepingOnTheHost():
+            loaded = safetensors.torch.load_file(tmp_path / "file", "cuda")
+        assert loaded["w"].is_cpu and torch.equal(loaded["w"], tensors["w"])
+        pinned.torch.install(checkpoints=True)
+
+
 @on_a_gpu
 def test_more_handles_and_slices_than_descriptors(tmp_path):
     weight = torch.randn(1024, 4096)

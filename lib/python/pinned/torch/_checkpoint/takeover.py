@@ -153,7 +153,8 @@ class _GpuFile(_Wrapper):
     def _tensors_get(self, original: Any) -> Any:
         if self._status.st_size >= self._cost and self._checkpoint:
             with contextlib.suppress(*_NOT_OURS):
-                return self._checkpoint.load(device_parse(self._device))
+                tensors = self._checkpoint.load(device_parse(self._device))
+                return {name: _handed_over(tensor) for name, tensor in tensors.items()}
         return original()
 
 
