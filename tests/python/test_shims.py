@@ -106,6 +106,19 @@ def test_a_tensor_copied_on_several_streams_waits_for_each_and_no_longer():
 
 
 @installed(device=False)
+def test_an_array_copied_beside_a_capture_waits_for_the_kernels_after_the_copy():
+    source, target = torch.from_numpy(pinned.empty(MiB, "u1")), on_gpu(MiB)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="relaxed"), torch.cuda.stream(stream):
+        target.copy_(source, non_blocking=True)
+    stream.synchronize()
+    ctypes.CDLL("libcuda.so.1").fake_cuda_hold(ctypes.c_void_p(stream.cuda_stream))  # a kernel
+    del source
+    assert pinned.stats().pending_bytes == MiB
+    release()
+
+
+@installed(device=False)
 def test_a_tensor_copied_through_numpy_waits_for_the_kernels_after_the_copy():
     pinned.reserve(64 * MiB)
     source = torch.from_numpy(on_host(MiB, 1).numpy())
@@ -197,9 +210,10 @@ def test_graph_keeps_pinned_memory_and_batches():
     loader = samples.our_loader(dataset, 4, num_workers=1)
     batches, graph = iter(loader), torch.cuda.CUDAGraph()
     images, before = next(batches)[0], on_host(MiB, 1)
+    array = torch.from_numpy(pinned.empty(MiB, "u1")).fill_(4)
     with torch.cuda.graph(graph):
-        copies = [x.cuda(non_blocking=True) for x in (before, on_host(MiB, 2), images[3])]
-    del before, images
+        copies = [x.cuda(non_blocking=True) for x in (before, on_host(MiB, 2), images[3], array)]
+    del before, images, array
     assert sum(1 for _ in batches) == 19
     del batches, loader
     torch._C._host_emptyCache()

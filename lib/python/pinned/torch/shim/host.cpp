@@ -181,7 +181,7 @@ bool borrowed_record(pinned_pool *pool, void *ptr, c10::Stream stream, bool may_
 
 	if (pinned_find(pool, ptr, &base, nullptr) || !block_query(pool, base, block))
 		return false;
-	if (block.data != pool || may_be_captured)
+	if (block.data != pool || (may_be_captured && !is_eager(handle_of(stream))))
 		check(pinned_record_work(pool, ptr, handle_of(stream)));
 	if (block.data == pool)
 		return true;
