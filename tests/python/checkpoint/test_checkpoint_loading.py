@@ -63,6 +63,17 @@ def test_a_small_tensor_needs_no_pinned_memory(path):
     assert_same({"bias": safe_open(path, "pt", "cuda").get_tensor("bias")}, tensors)
 
 
+def test_tensors_read_one_at_a_time_share_a_descriptor(path, monkeypatch):
+    save_file(tensors := state(1), path)
+    load_file(path)
+    before, opened, real_open = open_descriptors(), [], os.open
+    with safe_open(path, "pt") as file:
+        monkeypatch.setattr(os, "open", lambda *given: opened.append(given) or real_open(*given))
+        assert_same({name: file.get_tensor(name) for name in tensors}, tensors)
+        monkeypatch.undo()
+    assert len(opened) == 1 and open_descriptors() == before
+
+
 def test_a_slice_outlasts_its_handle_and_holds_no_descriptor(path):
     save_file(state(1), path)
     load_file(path)
@@ -87,6 +98,16 @@ def test_a_handle_keeps_to_the_file_that_it_opened(path, kind, change):
     assert torch.equal(file.get_slice("layer.3")[5::7], state(1)["layer.3"][5::7])
 
 
+@pytest.mark.parametrize("change", [os.unlink, lambda path: save_file(state(2), path)])
+def test_a_file_that_is_replaced_between_two_tensors(path, change):
+    save_file(tensors := state(1), path)
+    first, second = safe_open(path), safe_open(path)
+    first.get_tensor("layer.0")
+    change(path)
+    for file in (first, second, first):
+        assert_same({name: file.get_tensor(name) for name in tensors}, tensors)
+
+
 def test_a_file_that_is_cut_after_it_was_opened(path):
     save_file(state(1), path)
     file = safe_open(path)
@@ -103,6 +124,8 @@ def test_more_files_than_descriptors(tmp_path):
     with few_descriptors():
         slices = {name: safe_open(tmp_path / name).get_slice(name) for name in tensors}
         assert_same({name: part[:] for name, part in slices.items()}, tensors)
+        files = {name: safe_open(tmp_path / name) for name in tensors}
+        assert_same({name: file.get_tensor(name) for name, file in files.items()}, tensors)
         assert_same(load_file(tmp_path), tensors)
         load_into(target := state(2, count=400, size=3), tmp_path)
     assert_same(target, tensors)

@@ -19,6 +19,9 @@ _libc.munmap.argtypes = ctypes.c_ssize_t, ctypes.c_size_t
 
 _MFD_CLOEXEC = 1
 
+# The one descriptor that stays open between reads, for as long as its file is held.
+_kept_open: "weakref.WeakKeyDictionary[HeldFile, OpenFile]" = weakref.WeakKeyDictionary()
+
 
 def _memory_file() -> int:
     """`os.memfd_create`, which a Python built for an older glibc, such as conda's, lacks."""
@@ -52,6 +55,12 @@ class HeldFile:
                 self._open = weakref.ref(file)
                 return file
         return None
+
+    def keep_open(self) -> None:
+        """Spares later reads the opening, until this is called for another file."""
+        if not self._open() and (file := self._reopen()):
+            _kept_open.clear()
+            _kept_open[self] = file
 
     def open(self, offset: int, size: int) -> tuple[OpenFile, int]:
         """Returns a file that has these bytes, and their offset in it."""

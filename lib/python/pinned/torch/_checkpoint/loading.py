@@ -77,6 +77,10 @@ class Checkpoint:
         view = self.view(name) if view is None else view
         return Stored(*file.open(data_offset + entry.start, entry.size), view)
 
+    def keep_open(self, name: str) -> None:
+        """For a caller that will read the tensors of this one's file one at a time."""
+        self._homes[name][0].keep_open()
+
     def read(
         self, name: str, device: torch.device, view: torch.Tensor | None = None
     ) -> torch.Tensor:
@@ -222,7 +226,9 @@ class safe_open:
         return Slice(self._holding(name), name, self._device)
 
     def get_tensor(self, name: str) -> torch.Tensor:
-        return self._holding(name).read(name, self._device)
+        checkpoint = self._holding(name)
+        checkpoint.keep_open(name)
+        return checkpoint.read(name, self._device)
 
     def get_tensors(self) -> dict[str, torch.Tensor]:
         return self._opened().load(self._device)
