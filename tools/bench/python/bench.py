@@ -32,6 +32,7 @@ GROUPS = (
     "copies",
     "models",
     "checkpoints",
+    "tensors",
     "archives",
     "regions",
     "loaders",
