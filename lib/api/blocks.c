@@ -2,7 +2,7 @@
 /* The calls about blocks that have been handed out. */
 #include "api/call.h"
 
-static int record(struct pinned_pool *pool, const void *ptr, CUstream handle, bool until_free)
+static int record(struct pinned_pool *pool, const void *ptr, CUstream handle, enum use_kind kind)
 {
 	struct stream stream;
 	int err;
@@ -14,19 +14,24 @@ static int record(struct pinned_pool *pool, const void *ptr, CUstream handle, bo
 	err = call_stream_open(pool, handle, 0, &stream);
 	if (err)
 		return err;
-	err = LOCKED(&pool->monitor, pool_record(pool, (uintptr_t)ptr, &stream, until_free));
+	err = LOCKED(&pool->monitor, pool_record(pool, (uintptr_t)ptr, &stream, kind));
 	stream_close(&stream);
 	return err;
 }
 
 int pinned_record_stream(struct pinned_pool *pool, const void *ptr, struct CUstream_st *stream)
 {
-	return record(pool, ptr, stream, true);
+	return record(pool, ptr, stream, USE_UNTIL_FREE);
 }
 
 int pinned_record_work(struct pinned_pool *pool, const void *ptr, struct CUstream_st *stream)
 {
-	return record(pool, ptr, stream, false);
+	return record(pool, ptr, stream, USE_SO_FAR);
+}
+
+int pinned_record_borrowed(struct pinned_pool *pool, const void *ptr, struct CUstream_st *stream)
+{
+	return record(pool, ptr, stream, USE_BORROWED);
 }
 
 int pinned_wait(struct pinned_pool *pool, const void *ptr, int timeout_ms)

@@ -446,6 +446,14 @@ int pinned_record_stream(struct pinned_pool *pool, const void *ptr, struct CUstr
 int pinned_record_work(struct pinned_pool *pool, const void *ptr, struct CUstream_st *stream);
 
 /**
+ * Say that the work queued on a stream so far uses a block that someone else will free.
+ *
+ * This is pinned_record_work() for a framework that sees only some of a block's uses. It does not
+ * count as naming a stream, so it can only add to what the free waits for.
+ */
+int pinned_record_borrowed(struct pinned_pool *pool, const void *ptr, struct CUstream_st *stream);
+
+/**
  * Wait for the work that pinned_record_work() noted for a block.
  *
  * Afterwards the CPU may read or refill the block. `ptr` is as for pinned_record_stream(). The call
@@ -743,6 +751,7 @@ struct pinned_stats {
 	uint8_t locked; /**< 1 if the memory cannot be swapped out. */
 	uint16_t fallbacks; /**< The bits of every `enum pinned_fallback` taken so far. */
 	int32_t reserve_error; /**< 0, or the negative error number that ended the last reserve. */
+	uint64_t in_graph; /**< 1 if a CUDA graph that may use the memory still exists. */
 };
 
 /**

@@ -5,7 +5,7 @@ import pytest
 from tree import BUILD, HEADER, TOP, attempt, prototypes, run
 
 CHECK = TOP / "tools/packaging/abi.sh"
-STATS_END = "int32_t reserve_error;"
+STATS_END = "uint64_t in_graph;"
 STATS_GROWN = (STATS_END, STATS_END + "\n\tuint64_t later;")
 
 ADDITIONS = {

@@ -44,9 +44,11 @@ static void a_graphs_block_is_kept_until_the_graph_goes(void **state)
 
 	pool_scribble();
 	assert_cmp(stats_of(pool).pending_bytes, ==, SIZE);
+	assert_true(stats_of(pool).in_graph);
 	graph_run(graph, stream);
 	assert_true(gpu_matches(copy, SIZE, 1));
 	assert_cuda(cuGraphExecDestroy(graph));
+	assert_eventually(!stats_of(pool).in_graph);
 	assert_eventually(pool_drains());
 }
 

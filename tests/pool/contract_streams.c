@@ -117,6 +117,26 @@ static void record_work_can_be_waited_for(void **state)
 	flight_check(&flight);
 }
 
+static void a_borrowed_use_adds_to_what_a_free_waits_for(void **state)
+{
+	struct flight flight = flight_new(stream_new(), block_new(pool, SMALL), SMALL);
+	CUstream idle = stream_new();
+
+	assert_ok(pinned_record_borrowed(pool, flight.block, idle));
+	assert_ok(pinned_wait(pool, flight.block, -1));
+	flight_hold(&flight);
+	assert_ok(pinned_free(pool, flight.block));
+	assert_cmp(stats_of(pool).pending_bytes, >=, SMALL);
+	gate_open(flight.gate);
+	assert_ok(pinned_trim(pool, 0));
+
+	flight = flight_new(flight.stream, block_new(pool, SMALL), SMALL);
+	flight_hold(&flight);
+	assert_ok(pinned_record_borrowed(pool, flight.block, flight.stream));
+	assert_ok(pinned_free_idle(pool, flight.block));
+	flight_check(&flight);
+}
+
 static void record_work_does_not_cover_later_work(void **state)
 {
 	CUstream stream = stream_new();
@@ -240,6 +260,7 @@ void streams_run(const char *group)
 		contract_test(the_allocating_stream_counts_as_a_user),
 		contract_test(a_destroyed_streams_work_still_counts),
 		contract_test(record_work_can_be_waited_for),
+		contract_test(a_borrowed_use_adds_to_what_a_free_waits_for),
 		contract_test(record_work_does_not_cover_later_work),
 		contract_test(only_device_memory_returns_to_its_stream_at_once),
 		contract_test(pending_bytes_show_until_the_stream_is_done),

@@ -118,6 +118,76 @@ def test_an_array_copied_beside_a_capture_waits_for_the_kernels_after_the_copy()
     release()
 
 
+def frees_complete():
+    """Completes the batch of frees that named no stream, and so waits for the GPU."""
+    pinned.empty(32 * MiB, "u1")
+
+
+@pytest.mark.parametrize("named_first", [True, False])
+@installed(device=False)
+def test_a_block_with_a_named_stream_also_waits_for_pytorchs_copy(named_first):
+    pinned.reserve(64 * MiB)
+    block, target, other = pinned.default_pool().alloc(MiB), on_gpu(MiB), torch.cuda.Stream()
+    if named_first:
+        block.record_work(other)
+    with torch.cuda.stream(held_stream()):
+        target.copy_(torch.from_dlpack(block).fill_(1), non_blocking=True)
+    if not named_first:
+        block.record_work(other)
+    other.synchronize()
+    del block
+    assert pinned.stats().pending_bytes == MiB
+    _later = [on_host(MiB, 9) for _ in range(8)]
+    release()
+    assert holds(target, 1) and pinned.stats().pending_bytes == 0
+
+
+@installed(device=False)
+def test_a_graph_that_pytorch_did_not_capture_keeps_an_array():
+    pinned.reserve(64 * MiB)
+    source, target = torch.from_numpy(pinned.empty(MiB, "u1")).fill_(1), on_gpu(MiB)
+    driver, stream = ctypes.CDLL("libcuda.so.1"), torch.cuda.Stream()
+    handle, graph, ready = (ctypes.c_void_p(value) for value in (stream.cuda_stream, 0, 0))
+    assert driver.cuStreamBeginCapture_v2(handle, 2) == 0
+    with torch.cuda.stream(stream):
+        target.copy_(source, non_blocking=True)
+    assert driver.cuStreamEndCapture(handle, ctypes.byref(graph)) == 0
+    assert driver.cuGraphInstantiateWithFlags(ctypes.byref(ready), graph, ctypes.c_uint64(0)) == 0
+    del source
+    frees_complete()
+    _later = [on_host(MiB, 9) for _ in range(64)]
+    assert driver.cuGraphLaunch(ready, handle) == 0
+    torch.cuda.synchronize()
+    assert holds(target, 1)
+
+
+@installed(device=False)
+def test_an_array_of_a_pool_without_cuda_is_copied():
+    source = torch.from_numpy(pinned.empty(4096, "u1", pool=pinned.Pool(cuda="off"))).fill_(1)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert holds(source.cuda(non_blocking=True), 1)
+
+
+@installed(device=False)
+def test_a_pool_is_kept_for_a_graph_that_copies_its_array():
+    destroyed, destroy = [], pinned._lib.pool_destroy
+    pinned._lib.pool_destroy = lambda handle: destroyed.append(handle) or destroy(handle)
+    pool, target, graph = pinned.Pool(), on_gpu(MiB), torch.cuda.CUDAGraph()
+    source, handle = torch.from_numpy(pinned.empty(MiB, "u1", pool=pool)).fill_(1), pool._handle
+    with torch.cuda.graph(graph):
+        target.copy_(source, non_blocking=True)
+    del source, pool
+    pinned.Pool()
+    assert handle not in destroyed
+    graph.replay()
+    assert holds(target, 1)
+    graph.reset()
+    deadline = time.monotonic() + 20  # the driver tells of a graph's end on a thread of its own
+    while handle not in destroyed and time.monotonic() < deadline:
+        pinned.trim()
+    assert handle in destroyed
+
+
 @installed(device=False)
 def test_a_tensor_copied_through_numpy_waits_for_the_kernels_after_the_copy():
     pinned.reserve(64 * MiB)
@@ -132,6 +202,20 @@ def test_a_tensor_copied_through_numpy_waits_for_the_kernels_after_the_copy():
 
 
 @installed(device=False)
+def test_a_block_of_the_c_library_waits_for_the_kernels_after_pytorchs_copy():
+    pool, ptr, stream = pinned.default_pool()._handle, ctypes.c_void_p(), torch.cuda.Stream()
+    pinned._lib.alloc(pool, MiB, ctypes.byref(ptr))
+    source = torch.frombuffer((ctypes.c_char * MiB).from_address(ptr.value), dtype=torch.uint8)
+    with torch.cuda.stream(stream):
+        source.cuda(non_blocking=True)
+    stream.synchronize()
+    ctypes.CDLL("libcuda.so.1").fake_cuda_hold(ctypes.c_void_p(stream.cuda_stream))  # a kernel
+    pinned._lib.free(pool, ptr)
+    assert pinned.stats().pending_bytes == MiB
+    release()
+
+
+@installed(device=False)
 def test_a_tensor_does_not_wait_for_a_stream_that_copied_a_block_of_the_c_library():
     pinned.reserve(64 * MiB)
     driver, handle, ptr = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
@@ -142,7 +226,7 @@ def test_a_tensor_does_not_wait_for_a_stream_that_copied_a_block_of_the_c_librar
     with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
         device.copy_(source, non_blocking=True)
     torch.cuda.synchronize()
-    pinned._lib.free(pool, ptr)
+    pinned._lib.free_idle(pool, ptr)
     assert driver.cuStreamDestroy_v2(handle) == 0
     assert pinned.stats().pending_bytes == 0
     assert on_host(MiB, 2).data_ptr() == ptr.value

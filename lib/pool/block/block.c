@@ -91,13 +91,15 @@ static struct use *use_get(struct block *block, struct timeline *timeline)
 	return &block->uses[block->use_count++];
 }
 
-int block_use(struct block *block, struct timeline *timeline, bool open)
+int block_use(struct block *block, struct timeline *timeline, enum use_kind kind)
 {
 	struct use *use = use_get(block, timeline);
 
 	if (!use)
 		return error_no_memory();
-	if (open)
+	/* A graph names no stream, since it runs on any. */
+	block->named |= kind != USE_BORROWED && !timeline_is_captured(timeline);
+	if (kind == USE_UNTIL_FREE)
 		use->open = true;
 	else
 		use->point = timeline_mark(timeline);

@@ -29,6 +29,13 @@ enum block_hold {
 	HOLD_TRACKED,
 };
 
+/* What a call says of a stream's work. */
+enum use_kind {
+	USE_UNTIL_FREE, /* all that is queued before the block is freed may use it */
+	USE_SO_FAR, /* what is queued now may */
+	USE_BORROWED, /* the same, from a caller that does not know the block's other streams */
+};
+
 /* Work on one stream that a freed block must wait for. */
 struct use {
 	struct timeline *timeline;
@@ -51,6 +58,7 @@ struct block {
 
 	uint64_t forks_from, forks_until; /* the fork clock at its allocation and at its free */
 	_Atomic enum block_hold hold;
+	bool named; /* its owner has named a stream, and so has named them all */
 	struct arena *arena;
 	struct heap_range *range;
 	struct view *view;
@@ -156,11 +164,8 @@ int block_find(struct blocks *set, uintptr_t addr, struct block **block);
 /* Like block_find(), and makes the block BLOCK_TRACKED so that its free takes the slow path. */
 int block_find_tracked(struct blocks *set, uintptr_t addr, struct block **block);
 
-/*
- * Records that the timeline's stream uses the block. That covers the work queued so far or, if
- * @open, all the work that is queued before the block is freed.
- */
-int block_use(struct block *block, struct timeline *timeline, bool open);
+/* Records that the timeline's stream uses the block. */
+int block_use(struct block *block, struct timeline *timeline, enum use_kind kind);
 
 /* For a block that is being given up: marks the points that its open uses and its lane wait for. */
 void block_close_uses(struct block *block);

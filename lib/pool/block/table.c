@@ -164,6 +164,7 @@ void block_destroy(struct blocks *set, struct block *block)
 	block->range = NULL;
 	block->view = NULL;
 	block->data = NULL;
+	block->named = false;
 	block->next = set->spares;
 	set->spares = block;
 }

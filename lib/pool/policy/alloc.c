@@ -26,7 +26,7 @@ static int request_prepare(struct request *request)
 		 * The CPU does not follow stream order, so a freed host block must wait even for
 		 * the stream that it was allocated on.
 		 */
-		err = block_use(request->block, request->timeline, true);
+		err = block_use(request->block, request->timeline, USE_UNTIL_FREE);
 		arena->captured |= arena->id && stream->capture;
 	}
 	if (request->lane)

@@ -34,11 +34,11 @@ static int block_hand_over(struct pinned_pool *pool, struct block *block,
 
 	if (!pool->on_device ||
 	    (block->lane && timeline_is_captured(block->lane->timeline) && !stream->capture))
-		return block_use(block, timeline, true);
+		return block_use(block, timeline, USE_UNTIL_FREE);
 
 	err = lane_get(arena_or_general(block->arena), stream, &lane);
 	if (!err && block->lane && block->lane->timeline != lane->timeline)
-		err = block_use(block, block->lane->timeline, true);
+		err = block_use(block, block->lane->timeline, USE_UNTIL_FREE);
 	lane_put(err ? lane : block->lane);
 	if (!err)
 		block->lane = lane;
@@ -61,14 +61,9 @@ static int block_find_freeable(struct pinned_pool *pool, uintptr_t addr, struct 
 	return 0;
 }
 
-/* Whether the program has named a stream for the block. A graph is not one: it runs on any. */
 static bool block_has_stream(const struct block *block)
 {
-	for (unsigned int i = 0; i < block->use_count; i++) {
-		if (!timeline_is_captured(block->uses[i].timeline))
-			return true;
-	}
-	return block->lane;
+	return block->named || block->lane;
 }
 
 bool pool_would_hold(struct pinned_pool *pool, uintptr_t addr)

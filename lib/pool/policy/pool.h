@@ -170,7 +170,7 @@ int pool_free(struct pinned_pool *pool, uintptr_t addr, const struct stream *str
 void pool_free_cached(struct pinned_pool *pool, struct cache *cache, struct block *block,
 		      CUstream handle);
 int pool_record(struct pinned_pool *pool, uintptr_t addr, const struct stream *stream,
-		bool until_free);
+		enum use_kind kind);
 int pool_wait(struct pinned_pool *pool, uintptr_t addr, int timeout_ms);
 
 /* Whether a plain free would hold the block back for work on any stream. */

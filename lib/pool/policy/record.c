@@ -6,7 +6,7 @@
 #define WAIT_STEP_MAX_NS (500 * NS_PER_US)
 
 int pool_record(struct pinned_pool *pool, uintptr_t addr, const struct stream *stream,
-		bool until_free)
+		enum use_kind kind)
 {
 	struct timeline *timeline = NULL;
 	struct block *block;
@@ -26,9 +26,9 @@ int pool_record(struct pinned_pool *pool, uintptr_t addr, const struct stream *s
 	if (!timeline)
 		return err;
 
-	err = block_use(block, timeline, until_free);
+	err = block_use(block, timeline, kind);
 	/* If the fence fails, the use is still recorded, and a later fence will cover it. */
-	if (!err && !until_free)
+	if (!err && kind != USE_UNTIL_FREE)
 		stream_fence(pool, timeline, stream->handle);
 	else if (!err)
 		stream_tend(pool, timeline, NULL, stream->handle);

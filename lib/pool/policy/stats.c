@@ -6,6 +6,7 @@ void pool_stats(struct pinned_pool *pool, struct pinned_stats *stats)
 {
 	const struct supply *supply = &pool->supply;
 	struct caches *caches = &pool->caches;
+	struct timeline *timeline;
 	struct cache *cache;
 
 	/* Only poll: streams_collect() moves idle memory, which changes where later blocks go. */
@@ -41,6 +42,8 @@ void pool_stats(struct pinned_pool *pool, struct pinned_stats *stats)
 		.fallbacks = (uint16_t)pool->source->fallbacks.taken,
 		.reserve_error = pool->reserve.err,
 	};
+	streams_for_each(timeline, pool)
+		stats->in_graph |= timeline->graph_count > 0;
 	list_for_each(cache, &caches->all, link) {
 		stats->allocs += atomic_load_explicit(&cache->allocs, memory_order_relaxed);
 		stats->frees += atomic_load_explicit(&cache->frees, memory_order_relaxed);

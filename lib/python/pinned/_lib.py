@@ -57,6 +57,7 @@ class Stats(ctypes.Structure):
         ("locked", ctypes.c_bool),
         ("fallbacks", ctypes.c_uint16),
         ("reserve_error", ctypes.c_int32),
+        ("in_graph", c_uint64),
     ]
 
 

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """Pools, their blocks and their statistics."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -21,6 +22,8 @@ _NO_STREAM, _LEGACY_STREAM = -1, 1
 
 _host_pools: "weakref.WeakValueDictionary[int, Pool]" = weakref.WeakValueDictionary()
 _watchers: list[Callable[[int, bool], None]] = []
+# Releases of pools and regions that a CUDA graph still uses. Each returns whether it succeeded.
+_postponed: list[Callable[[], bool]] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Stats:
     locked: bool
     fallbacks: tuple[str, ...]
     reserve_error: int
+    in_graph: bool
 
 
 def _settings_encode(text: str, named: dict[str, Setting]) -> bytes:
@@ -68,16 +72,28 @@ def _stream_handle(stream: Any) -> int:
     return _lib.unsigned(stream, "stream")
 
 
+def release_or_postpone(release: Callable[[], bool]) -> None:
+    if not release():
+        _postponed.append(release)
+
+
+def postponed_retry() -> None:
+    with contextlib.suppress(IndexError):  # another thread is doing the same
+        for _ in range(len(_postponed)):
+            release_or_postpone(_postponed.pop(0))
+
+
 class Pool:
     """A pool of pinned host memory, or of the memory of the GPU numbered `device`.
 
     Settings come as text, as keywords or both: `Pool("node:1", host_max="8G")`. The pool is
-    destroyed when it and all its blocks have been collected.
+    destroyed when it and all its blocks have been collected, and no CUDA graph uses them.
     """
 
     def __init__(
         self, settings: str = "", /, *, device: int | None = None, **named: Setting
     ) -> None:
+        postponed_retry()
         options = _lib.Options(ctypes.sizeof(_lib.Options), _settings_encode(settings, named))
         if device is None:
             self._handle = _lib.created(_lib.host_pool_create, options)
@@ -109,6 +125,7 @@ class Pool:
 
     def trim(self, keep: int = 0) -> None:
         """Releases idle memory until the pool holds `keep` bytes."""
+        postponed_retry()
         _lib.trim(self._handle, _lib.unsigned(keep, "keep"))
 
     def configure(self, settings: str = "", /, **named: Setting) -> None:
@@ -128,6 +145,7 @@ class Pool:
         values["backend"] = (_lib.backend_name(raw.backend) or b"none").decode()
         reasons = (_lib.fallback_reason(self._handle, 1 << bit) for bit in range(_FALLBACK_BITS))
         values["fallbacks"] = tuple(reason.decode(errors="replace") for reason in reasons if reason)
+        values["in_graph"] = bool(raw.in_graph)
         return Stats(**values)
 
     def reset_peaks(self) -> None:
@@ -140,10 +158,26 @@ class Pool:
         return free.value, total.value
 
 
+def _is_in_graph(handle: int) -> bool:
+    stats = _lib.Stats(ctypes.sizeof(_lib.Stats))
+    with contextlib.suppress(PermissionError):  # the pool is a parent process's
+        _lib.pool_stats(handle, stats)
+    return bool(stats.in_graph)
+
+
+def _pool_release(handle: int) -> bool:
+    if _is_in_graph(handle):
+        return False
+    _lib.pool_destroy(handle)
+    return True
+
+
 def _pool_destroy(handle: int) -> None:
     for watcher in _watchers:
         watcher(handle, False)
-    _lib.pool_destroy(handle)
+    if _is_in_graph(handle):
+        _lib.trim(handle, 0)  # this also gives a destroyed graph time to be reported
+    release_or_postpone(functools.partial(_pool_release, handle))
 
 
 def host_pools_watch(watcher: Callable[[int, bool], None]) -> None:
@@ -177,7 +211,7 @@ class Block:
             self.ptr = _lib.created(_lib.alloc_async, pool._handle, self.size, handle)
         _lib.when_collected(self, _block_free, pool, self.ptr, _idle)
         if self.size and pool.device is None and stream is None and not _idle:
-            # Tells PyTorch's shim to name no stream, which would narrow what the free waits for.
+            # Tells PyTorch's shim that no tensor owns the block.
             _lib.block_set_data(pool._handle, self.ptr, pool._handle)
 
     def __reduce__(self) -> NoReturn:

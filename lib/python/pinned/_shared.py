@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: MIT
 """Pinned memory that several processes map."""
 
-import contextlib
 import ctypes
 import errno
 import math
@@ -16,12 +15,9 @@ from numpy.typing import DTypeLike, NDArray
 from . import _lib
 from ._array import Shape, layout_check
 from ._dlpack import bytes_interface, device_pair, host_capsule
-from ._pool import Pool, host_pool
+from ._pool import Pool, host_pool, postponed_retry, release_or_postpone
 
 _WAIT_SLICE_MS = 100  # how often a wait checks for Ctrl-C
-
-# Regions that could not be closed yet, because a CUDA graph still uses them.
-_in_graphs: list[tuple[int, Pool | None]] = []
 
 
 class SharedRegion:
@@ -44,7 +40,7 @@ class SharedRegion:
     ) -> None:
         pool = host_pool(pool)
         size = _lib.unsigned(size, "size")
-        _regions_retry()
+        postponed_retry()
         if record is None and not background and not interleave:
             self._own(_lib.created(_lib.shared_create, pool._handle, size), pool)
         else:
@@ -74,7 +70,7 @@ class SharedRegion:
         _lib.text(name, "a region's name")
         region = cls.__new__(cls)
         region.name = name
-        _regions_retry()
+        postponed_retry()
         options = _options(record, interleave, mode)
         region._open(host_pool(pool), _positive(size, "size"), options, background)
         return region
@@ -102,7 +98,7 @@ class SharedRegion:
         self._handle = handle
         self.ptr: int = _lib.shared_data(handle)
         self.size: int = _lib.shared_size(handle)
-        _lib.when_collected(self, _region_close, handle, pool)
+        _lib.when_collected(self, release_or_postpone, lambda: _region_close(handle, pool))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a SharedRegion travels through multiprocessing or as a descriptor only")
@@ -192,20 +188,15 @@ def _options(record: int | None, interleave: bool, mode: int) -> _lib.SharedOpti
     )
 
 
-def _region_close(handle: int, pool: Pool | None) -> None:
-    """A region that a CUDA graph still uses stays open until `_regions_retry`."""
+def _region_close(handle: int, pool: Pool | None) -> bool:
+    """False while a CUDA graph still uses the region. Its `pool` has to last until then."""
     try:
         _lib.shared_close(handle)
     except OSError as error:
         if error.errno != errno.EBUSY:
             raise
-        _in_graphs.append((handle, pool))
-
-
-def _regions_retry() -> None:
-    with contextlib.suppress(IndexError):  # another thread is doing the same
-        for _ in range(len(_in_graphs)):
-            _region_close(*_in_graphs.pop(0))
+        return False
+    return True
 
 
 def _region_reduce(region: SharedRegion) -> tuple[Any, ...]:

@@ -42,6 +42,17 @@ struct OwnPools {
 
 OwnPools *own_pools = new OwnPools;
 
+/* The pool lasts as long as its block at @ptr. */
+pinned_pool *own_pool_find(const void *ptr)
+{
+	std::lock_guard guard(own_pools->mutex);
+
+	for (pinned_pool *pool : own_pools->all)
+		if (!pinned_find(pool, ptr, nullptr, nullptr))
+			return pool;
+	return nullptr;
+}
+
 /* The streams on which a block has been copied, by its start. */
 using Streams = std::map<void *, std::vector<c10::Stream>>;
 
@@ -171,18 +182,16 @@ bool tensor_record(pinned_pool *pool, void *ptr, c10::Stream stream)
 /*
  * Records a copy from memory that the tensor only borrows. Returns false if @ptr is not the pool's.
  *
- * Python's blocks have their pool as their data. Their free waits for every stream, unless one has
- * been named, so only a graph is recorded for them.
+ * A block with its pool as its data is Python's, and so is neither a tensor's nor a region.
  */
-bool borrowed_record(pinned_pool *pool, void *ptr, c10::Stream stream, bool may_be_captured)
+bool borrowed_record(pinned_pool *pool, void *ptr, c10::Stream stream)
 {
 	pinned_block_info block;
 	void *base;
 
 	if (pinned_find(pool, ptr, &base, nullptr) || !block_query(pool, base, block))
 		return false;
-	if (block.data != pool || (may_be_captured && !is_eager(handle_of(stream))))
-		check(pinned_record_work(pool, ptr, handle_of(stream)));
+	check(pinned_record_borrowed(pool, ptr, handle_of(stream)));
 	if (block.data == pool)
 		return true;
 
@@ -281,20 +290,14 @@ class HostAllocator final : public at::HostAllocator
 			copy_reported = true;
 
 		pinned_pool *const host = pool_of(PINNED_HOST);
-		/* Before 2.11, PyTorch does not tell this allocator of captures. */
-		const bool captured = !SINCE(11) || capturing;
 
-		if (tensor_record(host, ctx, stream) ||
-		    borrowed_record(host, ptr, stream, captured) ||
+		if (tensor_record(host, ctx, stream) || borrowed_record(host, ptr, stream) ||
 		    previous->record_event(ptr, ctx, stream))
 			return true;
 
-		std::lock_guard guard(own_pools->mutex);
+		pinned_pool *own = own_pool_find(ptr);
 
-		for (pinned_pool *pool : own_pools->all)
-			if (borrowed_record(pool, ptr, stream, captured))
-				return true;
-		return false;
+		return own && borrowed_record(own, ptr, stream);
 	}
 
 	void empty_cache() override
