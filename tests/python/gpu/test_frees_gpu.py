@@ -32,6 +32,46 @@ def test_arrays_dropped_in_a_loop(installed):
 
 
 @isolated
+def test_a_block_with_a_named_stream_also_waits_for_pytorchs_copy():
+    pinned.torch.install(strict=True)
+    pinned.reserve(64 * MiB)
+    warm_up()
+    block = pinned.default_pool().alloc(MiB)
+    block.record_work(other := torch.cuda.Stream())
+    with delayed():
+        copy = torch.from_dlpack(block).fill_(1).cuda(non_blocking=True)
+    other.synchronize()
+    del block
+    assert pinned.stats().pending_bytes == MiB
+    _later = [torch.full((MiB,), 9, dtype=torch.uint8, pin_memory=True) for _ in range(8)]
+    torch.cuda.synchronize()
+    assert (copy == 1).all()
+
+
+@needs_cupy
+@pytest.mark.parametrize("own_pool", [False, True])
+@isolated
+def test_cupys_graph_keeps_an_array_that_pytorch_copies(own_pool):
+    import cupy
+
+    pinned.torch.install(strict=True)
+    warm_up()
+    source = torch.from_numpy(pinned.empty(MiB, "u1", pool=pinned.Pool() if own_pool else None))
+    copy, stream = torch.zeros_like(source.fill_(1), device="cuda"), cupy.cuda.Stream()
+    torch.cuda.synchronize()
+    with stream, torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+        stream.begin_capture()
+        copy.copy_(source, non_blocking=True)
+        graph = stream.end_capture()
+    del source
+    pinned.trim()
+    _later = [torch.full((MiB,), 9, dtype=torch.uint8, pin_memory=True) for _ in range(8)]
+    graph.launch(stream)
+    stream.synchronize()
+    assert (copy == 1).all()
+
+
+@isolated
 def test_pluggable_allocator_with_record_stream():
     maps = Path("/proc/self/maps").read_text().split()
     library = next(word for word in maps if "/libpinned.so" in word)
