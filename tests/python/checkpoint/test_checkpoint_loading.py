@@ -74,12 +74,26 @@ def test_tensors_read_one_at_a_time_share_a_descriptor(path, monkeypatch):
     assert len(opened) == 1 and open_descriptors() == before
 
 
+@isolated
+def test_a_daemon_that_closes_its_descriptors_reads_the_right_file(path):
+    save_file({"a": torch.ones(4), "b": torch.ones(4)}, path)
+    file = safe_open(path)
+    file.get_tensor("a")
+    if not (child := os.fork()):
+        os.closerange(3, 256)
+        while os.open("/dev/zero", os.O_RDONLY) < 255:
+            pass
+        os._exit(file.get_tensor("b").tolist() != [1] * 4)
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def test_a_slice_outlasts_its_handle_and_holds_no_descriptor(path):
     save_file(state(1), path)
     load_file(path)
     before = open_descriptors()
     with safe_open(path, "pt") as file:
         part = file.get_slice("layer.1")
+        file.get_tensor("layer.0")
     with pytest.raises(ValueError, match="closed"):
         file.keys()
     assert torch.equal(part[5:9], state(1)["layer.1"][5:9])

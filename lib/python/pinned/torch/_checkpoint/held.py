@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-"""Keeps a file readable without keeping a descriptor, of which a process has few."""
+"""Keeps files readable without a descriptor for each, of which a process has few."""
 
 import contextlib
 import ctypes
@@ -23,6 +23,14 @@ _MFD_CLOEXEC = 1
 _kept_open: "weakref.WeakKeyDictionary[HeldFile, OpenFile]" = weakref.WeakKeyDictionary()
 
 
+def kept_close() -> None:
+    _kept_open.clear()
+
+
+# A daemon closes the descriptors that it inherits, and then reuses their numbers.
+os.register_at_fork(after_in_child=kept_close)
+
+
 def _memory_file() -> int:
     """`os.memfd_create`, which a Python built for an older glibc, such as conda's, lacks."""
     fd: int = _libc.memfd_create(b"pinned-tensor", _MFD_CLOEXEC)
@@ -34,7 +42,7 @@ def _memory_file() -> int:
 class HeldFile:
     """The file that `path` named when `file` was opened, even once it is replaced or removed.
 
-    A mapping holds it. Reads open it again by its name, for as long as it has that name.
+    A mapping holds it. Unless it is open, a read opens it by its name, while it has that name.
     """
 
     def __init__(self, path: Path, file: OpenFile) -> None:
@@ -57,9 +65,9 @@ class HeldFile:
         return None
 
     def keep_open(self) -> None:
-        """Spares later reads the opening, until this is called for another file."""
+        """Spares later reads the opening, until `kept_close` or this call for another file."""
         if not self._open() and (file := self._reopen()):
-            _kept_open.clear()
+            kept_close()
             _kept_open[self] = file
 
     def open(self, offset: int, size: int) -> tuple[OpenFile, int]:

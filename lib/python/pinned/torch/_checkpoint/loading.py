@@ -15,7 +15,7 @@ from .._empty import tensor_make
 from .._private import EMPTY
 from .._uncompiled import uncompiled
 from .header import Entry, header_read
-from .held import HeldFile
+from .held import HeldFile, kept_close
 from .index import checkpoint_find, index_read, is_index, names_list
 from .progress import progress_bar
 from .reading import OpenFile, Stored, tensor_read, tensors_fill
@@ -200,6 +200,7 @@ class safe_open:
 
     def __exit__(self, *_: object) -> None:
         self._checkpoint = None
+        kept_close()
 
     def _opened(self) -> Checkpoint:
         if self._checkpoint is None:
