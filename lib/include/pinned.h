@@ -454,7 +454,7 @@ int pinned_record_work(struct pinned_pool *pool, const void *ptr, struct CUstrea
 int pinned_record_borrowed(struct pinned_pool *pool, const void *ptr, struct CUstream_st *stream);
 
 /**
- * Wait for the work that pinned_record_work() noted for a block.
+ * Wait for the work that pinned_record_work() or pinned_record_borrowed() noted for a block.
  *
  * Afterwards the CPU may read or refill the block. `ptr` is as for pinned_record_stream(). The call
  * waits up to `timeout_ms` milliseconds: 0 only checks, and a negative value waits without limit.
@@ -1127,7 +1127,7 @@ size_t pinned_shared_size(const struct pinned_shared *shared);
 /**
  * Close a region in this process.
  *
- * Waits for the work noted with pinned_record_work() or pinned_record_stream(), then unregisters
+ * Waits for the work noted with pinned_record_work() and the calls like it, then unregisters
  * and unmaps the region. The pages are freed once no process has a mapping or a descriptor of it,
  * and it has no name. A NULL `shared` does nothing.
  *

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """The shims inside PyTorch, on the fake driver. Only copies move data: kernels do nothing."""
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -177,7 +178,7 @@ def test_a_pool_is_kept_for_a_graph_that_copies_its_array():
     with torch.cuda.graph(graph):
         target.copy_(source, non_blocking=True)
     del source, pool
-    pinned.Pool()
+    pinned.trim()
     assert handle not in destroyed
     graph.replay()
     assert holds(target, 1)
@@ -186,6 +187,22 @@ def test_a_pool_is_kept_for_a_graph_that_copies_its_array():
     while handle not in destroyed and time.monotonic() < deadline:
         pinned.trim()
     assert handle in destroyed
+
+
+@isolated(**RUNTIME, FAKE_CUDA_MEMORY="256M")
+def test_a_pool_that_outlasted_its_graph_gives_way_when_memory_runs_out():
+    block, graph = pinned.Pool(device=0).alloc(160 * MiB), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        block.record_work(torch.cuda.current_stream())
+    del block
+    with pytest.raises(MemoryError):
+        pinned.default_pool(0).alloc(160 * MiB)
+    graph.reset()
+    deadline, later = time.monotonic() + 5, None
+    while not later and time.monotonic() < deadline:
+        with contextlib.suppress(MemoryError):
+            later = pinned.default_pool(0).alloc(160 * MiB)
+    assert later
 
 
 @installed(device=False)

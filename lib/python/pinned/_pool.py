@@ -93,7 +93,6 @@ class Pool:
     def __init__(
         self, settings: str = "", /, *, device: int | None = None, **named: Setting
     ) -> None:
-        postponed_retry()
         options = _lib.Options(ctypes.sizeof(_lib.Options), _settings_encode(settings, named))
         if device is None:
             self._handle = _lib.created(_lib.host_pool_create, options)
@@ -175,9 +174,12 @@ def _pool_release(handle: int) -> bool:
 def _pool_destroy(handle: int) -> None:
     for watcher in _watchers:
         watcher(handle, False)
-    if _is_in_graph(handle):
-        _lib.trim(handle, 0)  # this also gives a destroyed graph time to be reported
-    release_or_postpone(functools.partial(_pool_release, handle))
+    try:
+        if _is_in_graph(handle):
+            _lib.trim(handle, 0)  # this also gives a destroyed graph time to be reported
+            postponed_retry()  # so that such pools do not pile up
+    finally:
+        release_or_postpone(functools.partial(_pool_release, handle))
 
 
 def host_pools_watch(watcher: Callable[[int, bool], None]) -> None:
@@ -204,15 +206,23 @@ class Block:
         self.size = _lib.unsigned(size, "size")
         self._stream = stream
         self._named = stream is not None
-        if stream is None:
-            self.ptr = _lib.created(_lib.alloc, pool._handle, self.size)
-        else:
-            handle = _stream_handle(stream)
-            self.ptr = _lib.created(_lib.alloc_async, pool._handle, self.size, handle)
+        try:
+            self.ptr = self._take()
+        except MemoryError:
+            if not _postponed:
+                raise
+            postponed_retry()
+            self.ptr = self._take()
         _lib.when_collected(self, _block_free, pool, self.ptr, _idle)
         if self.size and pool.device is None and stream is None and not _idle:
             # Tells PyTorch's shim that no tensor owns the block.
             _lib.block_set_data(pool._handle, self.ptr, pool._handle)
+
+    def _take(self) -> int:
+        if self._stream is None:
+            return _lib.created(_lib.alloc, self.pool._handle, self.size)
+        handle = _stream_handle(self._stream)
+        return _lib.created(_lib.alloc_async, self.pool._handle, self.size, handle)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Block cannot be copied or pickled; share memory with a SharedRegion")
