@@ -6,13 +6,16 @@ import os
 import shlex
 import subprocess
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import pinned
 import torch
 from job import (
     DEVICE,
     GIB,
     HOST,
+    KIB,
     MIB,
     PROGRAMS,
     RATIO,
@@ -33,6 +36,7 @@ from . import PEAK, cache_empty, gpu_need, now, peak_sample, seconds_of
 
 BIG = int(4.1 * sized(GIB, 8 * MIB))
 GROWING_STEPS, CAT_STEPS = sized((300, 150), (4, 3))
+SMALL_COPIES = 500
 
 
 def filled(size: int, value: int) -> torch.Tensor:
@@ -106,6 +110,24 @@ def pairs(_: Variant) -> Turns:
         }
 
 
+def small_copies(variant: Variant) -> Turns:
+    """After each copy, PyTorch tells the allocator which stream uses the memory."""
+    gpu_need()
+    target, tensor = filled(4 * KIB, 0), filled(4 * KIB, 1).cpu().pin_memory()
+    array = pinned.empty(KIB, "i4") if variant.ours else tensor.numpy()
+    array[:] = 1
+
+    def loop(source: torch.Tensor) -> None:
+        for _ in range(SMALL_COPIES):
+            target.copy_(source, non_blocking=True)
+
+    sources = {"tensor": tensor, "array": torch.from_numpy(array)}
+    yield {}
+    for _turn in range(sized(15, 1)):
+        yield {kind: seconds_of(partial(loop, s)) / SMALL_COPIES for kind, s in sources.items()}
+        check(bool((target == 1).all()), "the copy was corrupted")
+
+
 PAIR = "Warm allocate + free of 1 MiB through PyTorch"
 JOBS = [
     Job(
@@ -118,6 +140,14 @@ JOBS = [
             "device.8": Metric(f"{PAIR}: device, 8 threads and streams", leads={"stock": 10}),
         },
         prepare=timer_build,
+    ),
+    Job(
+        small_copies,
+        [HOST, STOCK],
+        {
+            kind: Metric(f"Queueing a copy of 4 KiB from a pinned {kind}")
+            for kind in ("tensor", "array")
+        },
     ),
     Job(
         growing,

@@ -29,8 +29,10 @@ def path_of(size: int) -> Path:
 
 
 def tensors_make(size: int) -> Tensors:
-    values = torch.arange(COUNTS[size] * size // 4, dtype=torch.int32).view(COUNTS[size], 4, -1)
-    return {f"layers.{number}.weight": part.clone() for number, part in enumerate(values)}
+    """On the GPU: variants set up at the same time, and each would keep every core busy."""
+    values = torch.arange(COUNTS[size] * size // 4, dtype=torch.int32, device=RUN.device)
+    parts = values.view(COUNTS[size], 4, -1)
+    return {f"layers.{number}.weight": part.clone() for number, part in enumerate(parts)}
 
 
 def files_write() -> None:
@@ -60,7 +62,7 @@ def tensor_sizes(variant: Variant) -> Turns:
     for size in SIZES.values():
         wanted = tensors_make(size)
         for loaded in (load(call, size) for call in CALLS):
-            check(all(loaded[name].cpu().equal(t) for name, t in wanted.items()), "wrong values")
+            check(all(loaded[name].equal(t) for name, t in wanted.items()), "wrong values")
     yield {}
     for call in CALLS * sized(7, 1):
         yield timed(call)
