@@ -449,7 +449,8 @@ int pinned_record_work(struct pinned_pool *pool, const void *ptr, struct CUstrea
  * Say that the work queued on a stream so far uses a block that someone else will free.
  *
  * This is pinned_record_work() for a framework that sees only some of a block's uses. It does not
- * count as naming a stream, so it can only add to what the free waits for.
+ * count as naming `stream`, so it can only add to what the free waits for. `ptr` and the errors are
+ * as for pinned_record_stream().
  */
 int pinned_record_borrowed(struct pinned_pool *pool, const void *ptr, struct CUstream_st *stream);
 
