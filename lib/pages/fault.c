@@ -182,37 +182,52 @@ static int range_collapse(const struct fault *fault, size_t at, size_t size)
  * one too, and zero it under the file's lock. So we fault until we have seen that they do not.
  */
 static atomic_bool file_faults_come_small;
+/* Linux 6.1 ends a collapse with EINVAL at the first 2 MiB that has no page table. */
+static atomic_bool collapse_needs_page_table;
 
-static bool seed_make(const struct fault *fault, size_t at)
+static bool seed_make(const struct fault *fault, size_t at, bool by_write)
 {
 	uint64_t offset;
 	int fd;
 
 	/* This goes through the program's own mapping, which may have a userfaultfd handler. */
-	if (!fault->is_blank || !fault->can_collapse || !file_faults_come_small)
+	if (!by_write)
 		return !range_populate(fault, seed_offset(fault, at), SMALL_PAGE);
 	fd = backing_locate(fault->backing, seed_offset(fault, at), &offset);
 	return pwrite(fd, "", 1, (off_t)offset) == 1;
+}
+
+static bool seeds_make(const struct fault *fault, size_t at, size_t size, bool by_write)
+{
+	for (size_t i = at; i < at + size; i += HUGE_PAGE) {
+		if (!seed_make(fault, i, by_write))
+			return false;
+	}
+	return true;
 }
 
 /* By default, shared memory gets huge pages only through MADV_COLLAPSE. */
 static size_t range_make_huge(const struct fault *fault, size_t at, size_t size)
 {
 	bool was_new = fault->is_blank || !range_huge_bytes(fault, at, size);
+	bool by_write = fault->is_blank && fault->can_collapse && file_faults_come_small &&
+			!collapse_needs_page_table;
 	uint64_t began = scarcity_begin();
 	size_t huge;
 	int err;
 
-	for (size_t i = at; i < at + size; i += HUGE_PAGE) {
-		if (!seed_make(fault, i))
-			return 0;
-	}
+	if (!seeds_make(fault, at, size, by_write))
+		return 0;
 	huge = range_huge_bytes(fault, at, size);
 	if (fault->is_blank)
 		file_faults_come_small = !huge;
 	if (!fault->can_collapse || (was_new && huge == size))
 		return huge;
 	err = range_collapse(fault, at, size);
+	if (err == EINVAL && by_write && seeds_make(fault, at, size, false)) {
+		collapse_needs_page_table = true;
+		err = range_collapse(fault, at, size);
+	}
 	huge = err ? range_huge_bytes(fault, at, size) : size;
 	scarcity_end(began, huge, err == ENOMEM);
 	return huge;

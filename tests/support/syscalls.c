@@ -98,12 +98,20 @@ static int mincore_answer(void *addr, size_t size, unsigned char *pages)
 
 static int madvise_answer(void *addr, size_t size, int advice)
 {
-	if (advice != MADV_COLLAPSE || !size ||
-	    atomic_fetch_add_explicit(&collapses, 1, memory_order_relaxed) <
-		    peek(collapses_allowed))
+	/* Linux 6.1 can make the huge page and yet say EINVAL. Asking again takes no other. */
+	static _Thread_local void *refused;
+	int result;
+
+	if (advice != MADV_COLLAPSE || !size)
 		return madvise(addr, size, advice);
-	errno = ENOMEM;
-	return -1;
+	if (addr != refused && atomic_fetch_add_explicit(&collapses, 1, memory_order_relaxed) >=
+				       peek(collapses_allowed)) {
+		errno = ENOMEM;
+		return -1;
+	}
+	result = madvise(addr, size, advice);
+	refused = result && errno == EINVAL ? addr : NULL;
+	return result;
 }
 #define madvise(addr, size, advice) madvise_answer(addr, size, advice)
 

@@ -13,7 +13,7 @@ VM_TOOLS := $(VM)/selftests/lease_hold $(VM)/selftests/bench_lease
 VM_HOSTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/vm/hosts/test_*.c))
 VM_FILES = $(VM_SELFTESTS) $(VM_TOOLS) $(VM_HOSTS) $(CLI) $(BUILD)/$(LIB_SONAME) $(FAKE_CUDA) \
 	$(addprefix $(BUILD)/tests/,pool/test_contract shared/test_shared pool/soak io/test_ranges \
-	io/test_paths io/test_shared preload/contract) $(PRELOAD)
+	io/test_paths io/test_shared pool/host/test_backends preload/contract) $(PRELOAD)
 VM_RUN = BUILD=$(BUILD) ONLY='$(ONLY)' VM_FILES='$(strip $(VM_FILES))' tests/vm/run.sh
 
 .PHONY: test-kmod bench-kmod vm-files vm-kernels vm-setup
@@ -51,7 +51,7 @@ test-kmod: vm-files vm-kernels
 # Outside CI, since these kernels come from other suites of Debian and change from week to week.
 .PHONY: test-kernels
 test-kernels: GUESTS = $(foreach plan,module defaults library hosts,$(plan)@oldest $(plan)@newest)
-test-kernels: VM_FILES += $(addprefix $(BUILD)/tests/,pool/host/test_backends shared/test_named \
+test-kernels: VM_FILES += $(addprefix $(BUILD)/tests/,shared/test_named \
 	pages/test_prefault api/test_process api/lifetime pool/host/test_tracts)
 test-kernels: test-kmod
 

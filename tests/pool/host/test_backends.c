@@ -195,6 +195,20 @@ static void without_madv_collapse_pages_are_small_and_it_says_so_once(void **sta
 	pool_expect_refusal("backend:thp", "huge");
 }
 
+/* In a block of this size, one call collapses several huge pages. */
+static void a_large_block_gets_all_its_huge_pages(void **state)
+{
+	struct pinned_pool *pool;
+
+	if (!os_has_shared_thp())
+		test_skip("this kernel gives memory files no huge pages");
+	pool = host_pool("backend:thp,huge:require");
+	block_new(pool, 96 * MIB);
+	assert_cmp(stats_of(pool).huge_bytes, ==, 96 * MIB);
+	assert_cmp(os_field("/proc/self/smaps_rollup", "ShmemPmdMapped:"), >=, 96 * MIB);
+	assert_ok(pinned_pool_destroy(pool));
+}
+
 static void a_mincore_that_always_says_yes_does_not_make_pages_count_as_huge(void **state)
 {
 	need_no_reserved_pages();
@@ -485,6 +499,7 @@ int main(void)
 		fake_test(a_block_that_the_driver_will_not_register_comes_from_the_driver),
 		fake_test(so_does_a_block_whose_view_it_will_not_register),
 		fake_test(without_madv_collapse_pages_are_small_and_it_says_so_once),
+		fake_test(a_large_block_gets_all_its_huge_pages),
 		fake_test(a_mincore_that_always_says_yes_does_not_make_pages_count_as_huge),
 		fake_test(once_huge_pages_run_out_they_are_not_asked_for_and_a_block_is_part_small),
 		fake_test(large_base_pages_get_no_advice_that_cannot_help),

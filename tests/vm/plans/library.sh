@@ -10,6 +10,8 @@ run_on() {
 disk_mount
 export TEST_SMALL=1 TEST_DIR=/disk
 
+run huge-pages env TEST_FILTER=backends/a_large_block_gets /build/tests/pool/host/test_backends
+
 module-load reserve=768M
 run_on kmod contract host/ pool/test_contract
 run_on kmod soak '' pool/soak 10
