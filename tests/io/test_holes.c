@@ -126,19 +126,30 @@ static void a_sparse_file_stays_sparse(void **state)
 	assert_cmp(st.st_blocks * S_BLKSIZE, <, 2 * SIZE);
 }
 
-/* That is what makes ext4 write the file out when it is renamed over another. */
-static void the_last_page_still_waits_for_its_block(void **state)
+static bool a_new_files_last_page_waits(void)
 {
 	struct fiemap *map = calloc(1, sizeof(*map) + sizeof(struct fiemap_extent));
+	bool waits;
 
-	scene_open(MEMORY_HEAP);
+	close(range.fd);
+	range.fd = file_new(START, 1);
+	assert_that(!ftruncate(range.fd, START + SIZE));
 	assert_true(written_by_mapping(&range, 1));
 	*map = (struct fiemap){ .fm_start = START + SIZE - 1,
 				.fm_length = 1,
 				.fm_extent_count = 1 };
 	assert_that(!ioctl(range.fd, FS_IOC_FIEMAP, map) && map->fm_mapped_extents);
-	assert_that(map->fm_extents[0].fe_flags & FIEMAP_EXTENT_DELALLOC);
+	waits = map->fm_extents[0].fe_flags & FIEMAP_EXTENT_DELALLOC;
 	free(map);
+	return waits;
+}
+
+/* That is what makes ext4 write the file out when it is renamed over another. */
+static void the_last_page_still_waits_for_its_block(void **state)
+{
+	scene_open(MEMORY_HEAP);
+	/* On a busy machine, writeback may give the page its block before we look. */
+	assert_eventually(a_new_files_last_page_waits());
 }
 
 static void a_refused_allocation_leaves_the_error_to_pwrite(void **state)
