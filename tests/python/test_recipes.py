@@ -34,6 +34,19 @@ with torch.no_grad():
 print("right:", int((scores.argmax(1) == labels).sum()), "of 16")
 """
 
+# A thread of Gloo aborts the process if it drops its last tensor while Python is shutting down.
+# That is rare, so this checks that the group of the last save, with its threads, is gone by then.
+GROUP_WATCH = """
+import atexit, weakref, torch.distributed
+
+def new_group(real=torch.distributed.new_group, **options):
+    watched = weakref.ref(group := real(**options))
+    atexit.register(lambda: print(f"group at exit: {watched()}"))
+    return group
+
+torch.distributed.new_group = new_group
+"""
+
 FILLED, FOUND = "filled the cache\n", "block 7 holds [7.0]\n"
 
 
@@ -85,7 +98,8 @@ def test_model_learns_from_our_batches(heading: str) -> None:
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_resharded_job_ends_where_an_unbroken_one_does() -> None:
-    shell(commands("FSDP with checkpoints"))
+    Path("sharded.py").write_text(GROUP_WATCH + PROGRAMS["sharded.py"])
+    assert shell(commands("FSDP with checkpoints")).count("group at exit: None") == 3
     torch.manual_seed(0)
     model = torch.nn.Linear(64, 64)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.9)
