@@ -4,7 +4,9 @@
 import copy
 import json
 import os
+import threading
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fake
@@ -17,6 +19,7 @@ from disk import counted
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
+from pinned._transfers import Transfers
 from pinned.torch import load_file, load_into, safe_open
 from safetensors.torch import save_file, save_model
 from support import RUNTIME, MiB, isolated, open_descriptors
@@ -63,28 +66,59 @@ def test_a_small_tensor_needs_no_pinned_memory(path):
     assert_same({"bias": safe_open(path, "pt", "cuda").get_tensor("bias")}, tensors)
 
 
-def test_tensors_read_one_at_a_time_share_a_descriptor(path, monkeypatch):
-    save_file(tensors := state(1), path)
-    load_file(path)
-    before, opened, real_open = open_descriptors(), [], os.open
-    with safe_open(path, "pt") as file:
-        monkeypatch.setattr(os, "open", lambda *given: opened.append(given) or real_open(*given))
-        assert_same({name: file.get_tensor(name) for name in tensors}, tensors)
-        monkeypatch.undo()
-    assert len(opened) == 1 and open_descriptors() == before
+def reads_ones_as_a_daemon(file):
+    """A daemon closes the descriptors that it did not open, and then reuses their numbers."""
+    os.closerange(3, 256)
+    while os.open("/dev/zero", os.O_RDONLY) < 255:
+        pass
+    with file:
+        right = all(bool((file.get_tensor(name) == 1).all()) for name in ("small", "large"))
+    return right and all(os.read(fd, 1) == b"\0" for fd in range(3, 256))
+
+
+def in_child(function):
+    if not (child := os.fork()):
+        try:
+            os._exit(not function())
+        finally:
+            os._exit(2)
+    return os.waitpid(child, 0)[1] == 0
+
+
+@pytest.fixture
+def ones(path):
+    save_file({"small": torch.ones(4), "large": torch.ones(1 << 18)}, path)
+    return path
 
 
 @isolated
-def test_a_daemon_that_closes_its_descriptors_reads_the_right_file(path):
-    save_file({"a": torch.ones(4), "b": torch.ones(4)}, path)
-    file = safe_open(path)
-    file.get_tensor("a")
-    if not (child := os.fork()):
-        os.closerange(3, 256)
-        while os.open("/dev/zero", os.O_RDONLY) < 255:
-            pass
-        os._exit(file.get_tensor("b").tolist() != [1] * 4)
-    assert os.waitpid(child, 0)[1] == 0
+def test_a_daemon_reads_the_right_file(ones):
+    def daemon():
+        file = safe_open(ones)
+        file.get_tensor("small"), file.get_tensor("large")
+        return reads_ones_as_a_daemon(file)
+
+    assert in_child(daemon)
+
+
+@isolated
+def test_so_does_one_that_is_forked_while_another_thread_reads(ones):
+    file, reading, forked = safe_open(ones), threading.Event(), threading.Event()
+    real = Transfers.start
+
+    def start(*arguments, **options):
+        Transfers.start = real
+        reading.set()
+        forked.wait()
+        return real(*arguments, **options)
+
+    Transfers.start = start
+    with ThreadPoolExecutor() as threads:
+        tensor = threads.submit(file.get_tensor, "large")
+        reading.wait()
+        right = in_child(lambda: reads_ones_as_a_daemon(file))
+        forked.set()
+    assert right and bool((tensor.result() == 1).all())
 
 
 def test_a_slice_outlasts_its_handle_and_holds_no_descriptor(path):

@@ -19,17 +19,6 @@ _libc.munmap.argtypes = ctypes.c_ssize_t, ctypes.c_size_t
 
 _MFD_CLOEXEC = 1
 
-# The one descriptor that stays open between reads, for as long as its file is held.
-_kept_open: "weakref.WeakKeyDictionary[HeldFile, OpenFile]" = weakref.WeakKeyDictionary()
-
-
-def kept_close() -> None:
-    _kept_open.clear()
-
-
-# A daemon closes the descriptors that it inherits, and then reuses their numbers.
-os.register_at_fork(after_in_child=kept_close)
-
 
 def _memory_file() -> int:
     """`os.memfd_create`, which a Python built for an older glibc, such as conda's, lacks."""
@@ -42,39 +31,54 @@ def _memory_file() -> int:
 class HeldFile:
     """The file that `path` named when `file` was opened, even once it is replaced or removed.
 
-    A mapping holds it. Unless it is open, a read opens it by its name, while it has that name.
+    A mapping holds it, and a read opens it by its name, while it has that name. No descriptor stays
+    open between reads: a daemon closes those that it does not know, and then reuses their numbers.
     """
 
     def __init__(self, path: Path, file: OpenFile) -> None:
-        self._path = path.absolute()
+        self._path = str(path.absolute())
         self._status = os.fstat(file.fd)
-        self._open = weakref.ref(file)
+        self._share(file)
         size = self._status.st_size
         self._address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, file.fd, 0)
-        if self._address == -1:
-            self._kept = file
-        else:
+        self._unmappable = file if self._address == -1 else None
+        if not self._unmappable:
             _lib.when_collected(self, _libc.munmap, self._address, size)
 
-    def _reopen(self) -> OpenFile | None:
+    def _share(self, file: OpenFile) -> OpenFile:
+        """Lets the reads that run at the same time use one descriptor."""
+        self._shared = os.getpid(), weakref.ref(file)
+        return file
+
+    def _opened(self) -> OpenFile | None:
+        process, shared = self._shared
+        if file := self._unmappable or (process == os.getpid() and shared()):
+            return file
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             file = OpenFile(self._path)
             if os.path.samestat(os.fstat(file.fd), self._status):
-                self._open = weakref.ref(file)
-                return file
+                return self._share(file)
         return None
-
-    def keep_open(self) -> None:
-        """Spares later reads the opening, until `kept_close` or this call for another file."""
-        if not self._open() and (file := self._reopen()):
-            kept_close()
-            _kept_open[self] = file
 
     def open(self, offset: int, size: int) -> tuple[OpenFile, int]:
         """Returns a file that has these bytes, and their offset in it."""
-        if file := self._open() or self._reopen():
+        if file := self._opened():
             return file, offset
         data = (ctypes.c_char * size).from_address(self._address + offset)
         with open(_memory_file(), "wb") as copy:
             copy.write(data)
             return OpenFile(f"/proc/self/fd/{copy.fileno()}"), 0
+
+    def try_read(self, offset: int, size: int, address: int) -> bool:
+        """A short cut for few bytes. After False, a read through `open` succeeds or tells why."""
+        try:
+            fd = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                count = os.preadv(fd, [(ctypes.c_char * size).from_address(address)], offset)
+                status = os.fstat(fd)  # afterwards: a read that races with a truncation gives zeros
+            finally:
+                os.close(fd)
+        except OSError:
+            return False
+        whole = count == size and offset + size <= status.st_size
+        return whole and os.path.samestat(status, self._status)

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: MIT
 """The calls that load a safetensors file, or a folder of shards."""
 
-import ctypes
 import os
 from pathlib import Path
 from types import EllipsisType, NoneType
@@ -15,7 +14,7 @@ from .._empty import tensor_make
 from .._private import EMPTY
 from .._uncompiled import uncompiled
 from .header import Entry, header_read
-from .held import HeldFile, kept_close
+from .held import HeldFile
 from .index import checkpoint_find, index_read, is_index, names_list
 from .progress import progress_bar
 from .reading import OpenFile, Stored, tensor_read, tensors_fill
@@ -77,10 +76,6 @@ class Checkpoint:
         view = self.view(name) if view is None else view
         return Stored(*file.open(data_offset + entry.start, entry.size), view)
 
-    def keep_open(self, name: str) -> None:
-        """For a caller that will read the tensors of this one's file one at a time."""
-        self._homes[name][0].keep_open()
-
     def read(
         self, name: str, device: torch.device, view: torch.Tensor | None = None
     ) -> torch.Tensor:
@@ -90,19 +85,18 @@ class Checkpoint:
         return tensor_read(self.stored(name, view), self.flags, device)
 
     def _small_read(self, name: str, view: torch.Tensor | None) -> torch.Tensor | None:
-        """Reads a small, contiguous tensor to the CPU. None for others, or if the file ends."""
+        """Reads a small, contiguous tensor to the CPU. None for others, or on any failure."""
         entry, (held, data_offset) = self.entries[name], self._homes[name]
         size = entry.size if view is None else view.nbytes
         if not 0 < size <= _SMALL_BYTES or not (view is None or view.is_contiguous()):
             return None
-        file, offset = held.open(data_offset + entry.start, entry.size)
+        offset = data_offset + entry.start
         if view is None:
             tensor = tensor_make(*self.layout(name), "cpu")
         else:
             tensor = tensor_make(view.shape, view.dtype, "cpu")
             offset += int(view.storage_offset()) * view.element_size()
-        memory = (ctypes.c_char * size).from_address(tensor.data_ptr())
-        return tensor if os.preadv(file.fd, [memory], offset) == size else None
+        return tensor if held.try_read(offset, size, tensor.data_ptr()) else None
 
     def load(
         self, device: torch.device, pin_memory: bool = False, progress: bool = False
@@ -200,7 +194,6 @@ class safe_open:
 
     def __exit__(self, *_: object) -> None:
         self._checkpoint = None
-        kept_close()
 
     def _opened(self) -> Checkpoint:
         if self._checkpoint is None:
@@ -227,9 +220,7 @@ class safe_open:
         return Slice(self._holding(name), name, self._device)
 
     def get_tensor(self, name: str) -> torch.Tensor:
-        checkpoint = self._holding(name)
-        checkpoint.keep_open(name)
-        return checkpoint.read(name, self._device)
+        return self._holding(name).read(name, self._device)
 
     def get_tensors(self) -> dict[str, torch.Tensor]:
         return self._opened().load(self._device)
