@@ -1,11 +1,11 @@
 # SPDX-License-Identifier: MIT
 """The shims inside PyTorch, on the fake driver. Only copies move data: kernels do nothing."""
 
-import contextlib
 import ctypes
 import functools
 import gc
 import multiprocessing
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -189,20 +189,47 @@ def test_a_pool_is_kept_for_a_graph_that_copies_its_array():
     assert handle in destroyed
 
 
-@isolated(**RUNTIME, FAKE_CUDA_MEMORY="256M")
-def test_a_pool_that_outlasted_its_graph_gives_way_when_memory_runs_out():
+def graph_of_a_dropped_pool():
     block, graph = pinned.Pool(device=0).alloc(160 * MiB), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         block.record_work(torch.cuda.current_stream())
-    del block
-    with pytest.raises(MemoryError):
-        pinned.default_pool(0).alloc(160 * MiB)
+    return graph, block.pool._handle
+
+
+def graph_end(graph, handle):
     graph.reset()
-    deadline, later = time.monotonic() + 5, None
-    while not later and time.monotonic() < deadline:
-        with contextlib.suppress(MemoryError):
-            later = pinned.default_pool(0).alloc(160 * MiB)
-    assert later
+    while pinned._pool._is_in_graph(handle):  # the driver tells of it on a thread of its own
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize("call", ["alloc", "reserve"])
+@isolated(**RUNTIME, FAKE_CUDA_MEMORY="256M")
+def test_a_pool_that_outlasted_its_graph_gives_way_when_memory_runs_out(call):
+    graph, handle = graph_of_a_dropped_pool()
+    pool = pinned.Pool(device=0)
+    with pytest.raises(MemoryError):
+        getattr(pool, call)(160 * MiB)
+    graph_end(graph, handle)
+    getattr(pool, call)(160 * MiB)
+    assert pool.stats().reserved_bytes >= 160 * MiB
+
+
+@isolated(**RUNTIME, FAKE_CUDA_MEMORY="256M")
+def test_an_allocation_waits_for_such_a_pool_that_another_thread_is_releasing():
+    graph_end(*graph_of_a_dropped_pool())
+    pool, began, destroy = pinned.default_pool(0), threading.Event(), pinned._lib.pool_destroy
+
+    def destroy_late(handle):
+        began.set()
+        while not pool.stats().failures:
+            time.sleep(0.001)
+        time.sleep(0.1)
+        destroy(handle)
+
+    pinned._lib.pool_destroy = destroy_late
+    threading.Thread(target=pinned.trim, daemon=True).start()
+    began.wait()
+    assert pool.alloc(160 * MiB).ptr
 
 
 @installed(device=False)

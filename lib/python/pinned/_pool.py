@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from . import _lib
 from ._dlpack import bytes_interface, device_capsule, device_pair, host_capsule
+from ._postponed import postponed_retry, release_or_postpone, with_room
 
 Setting = str | int | None
 
@@ -22,8 +23,6 @@ _NO_STREAM, _LEGACY_STREAM = -1, 1
 
 _host_pools: "weakref.WeakValueDictionary[int, Pool]" = weakref.WeakValueDictionary()
 _watchers: list[Callable[[int, bool], None]] = []
-# Releases of pools and regions that a CUDA graph still uses. Each returns whether it succeeded.
-_postponed: list[Callable[[], bool]] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,17 +71,6 @@ def _stream_handle(stream: Any) -> int:
     return _lib.unsigned(stream, "stream")
 
 
-def release_or_postpone(release: Callable[[], bool]) -> None:
-    if not release():
-        _postponed.append(release)
-
-
-def postponed_retry() -> None:
-    with contextlib.suppress(IndexError):  # another thread is doing the same
-        for _ in range(len(_postponed)):
-            release_or_postpone(_postponed.pop(0))
-
-
 class Pool:
     """A pool of pinned host memory, or of the memory of the GPU numbered `device`.
 
@@ -120,7 +108,7 @@ class Pool:
     def reserve(self, size: int, *, background: bool = False) -> None:
         """Grows the pool until it holds `size` bytes in all."""
         flags = _lib.BACKGROUND if background else 0
-        _lib.reserve(self._handle, _lib.unsigned(size, "size"), flags)
+        with_room(lambda: _lib.reserve(self._handle, _lib.unsigned(size, "size"), flags))
 
     def trim(self, keep: int = 0) -> None:
         """Releases idle memory until the pool holds `keep` bytes."""
@@ -206,13 +194,7 @@ class Block:
         self.size = _lib.unsigned(size, "size")
         self._stream = stream
         self._named = stream is not None
-        try:
-            self.ptr = self._take()
-        except MemoryError:
-            if not _postponed:
-                raise
-            postponed_retry()
-            self.ptr = self._take()
+        self.ptr = with_room(self._take)
         _lib.when_collected(self, _block_free, pool, self.ptr, _idle)
         if self.size and pool.device is None and stream is None and not _idle:
             # Tells PyTorch's shim that no tensor owns the block.

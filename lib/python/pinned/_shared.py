@@ -15,7 +15,8 @@ from numpy.typing import DTypeLike, NDArray
 from . import _lib
 from ._array import Shape, layout_check
 from ._dlpack import bytes_interface, device_pair, host_capsule
-from ._pool import Pool, host_pool, postponed_retry, release_or_postpone
+from ._pool import Pool, host_pool
+from ._postponed import postponed_retry, release_or_postpone
 
 _WAIT_SLICE_MS = 100  # how often a wait checks for Ctrl-C
 
