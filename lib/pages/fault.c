@@ -197,10 +197,12 @@ static bool seed_make(const struct fault *fault, size_t at, bool by_write)
 	return pwrite(fd, "", 1, (off_t)offset) == 1;
 }
 
-static bool seeds_make(const struct fault *fault, size_t at, size_t size, bool by_write)
+/* Gives the seeds page tables in the mapping that is collapsed. */
+static bool seeds_map(const struct fault *fault, size_t at, size_t size)
 {
 	for (size_t i = at; i < at + size; i += HUGE_PAGE) {
-		if (!seed_make(fault, i, by_write))
+		if (advise((fault->alias ?: fault->addr) + seed_offset(fault, i), SMALL_PAGE,
+			   MADV_POPULATE_READ))
 			return false;
 	}
 	return true;
@@ -216,16 +218,19 @@ static size_t range_make_huge(const struct fault *fault, size_t at, size_t size)
 	size_t huge;
 	int err;
 
-	if (!seeds_make(fault, at, size, by_write))
-		return 0;
+	for (size_t i = at; i < at + size; i += HUGE_PAGE) {
+		if (!seed_make(fault, i, by_write))
+			return 0;
+	}
 	huge = range_huge_bytes(fault, at, size);
 	if (fault->is_blank)
 		file_faults_come_small = !huge;
 	if (!fault->can_collapse || (was_new && huge == size))
 		return huge;
 	err = range_collapse(fault, at, size);
-	if (err == EINVAL && by_write && seeds_make(fault, at, size, false)) {
-		collapse_needs_page_table = true;
+	if (err == EINVAL && (by_write || fault->alias) && seeds_map(fault, at, size)) {
+		if (by_write)
+			collapse_needs_page_table = true;
 		err = range_collapse(fault, at, size);
 	}
 	huge = err ? range_huge_bytes(fault, at, size) : size;

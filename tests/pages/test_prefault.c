@@ -21,16 +21,21 @@
 #define UFFD_FEATURE_WP_UNPOPULATED (1 << 13)
 #endif
 
-/* Maps SIZE bytes at @skew bytes above a multiple of 2 MiB, between inaccessible pages. */
-static char *mapping_at(size_t skew, int flags, int fd, off_t offset)
+/* Maps @size bytes at @skew bytes above a multiple of 2 MiB, between inaccessible pages. */
+static char *mapping_sized(size_t size, size_t skew, int flags, int fd, off_t offset)
 {
-	char *room = mmap(NULL, SIZE + 6 * MIB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	char *room = mmap(NULL, size + 6 * MIB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	char *memory = (char *)round_up((uintptr_t)room + 1, HUGE_PAGE) + skew;
 
 	assert_that(room != MAP_FAILED);
 	flags |= MAP_FIXED | (fd < 0 ? MAP_ANONYMOUS : 0);
-	assert_that(mmap(memory, SIZE, READ_WRITE, flags, fd, offset) == memory);
+	assert_that(mmap(memory, size, READ_WRITE, flags, fd, offset) == memory);
 	return memory;
+}
+
+static char *mapping_at(size_t skew, int flags, int fd, off_t offset)
+{
+	return mapping_sized(SIZE, skew, flags, fd, offset);
 }
 
 static int file_in(const char *folder, size_t size)
@@ -138,17 +143,20 @@ static void a_mincore_that_always_says_yes_is_not_believed(void **state)
 
 static void a_file_that_is_mapped_askew_gets_huge_pages_too(void **state)
 {
-	int fd = file_in("/dev/shm", SIZE + MIB);
+	const size_t size = 96 * MIB; /* so that one call collapses several huge pages */
+	int fd = memfd_create("askew", 0);
 	size_t before = huge_bytes();
 	char *memory;
 
 	huge_pages_need();
-	assert_ok(pinned_prefault(mapping_at(20 * KIB, MAP_SHARED, fd, MIB), SIZE, NULL));
+	assert_that(!ftruncate(fd, (off_t)(size + MIB)));
+	memory = mapping_sized(size, 20 * KIB, MAP_SHARED, fd, MIB);
+	assert_ok(pinned_prefault(memory, size, NULL));
 	assert_cmp(huge_bytes(), ==, before);
 
-	memory = mapping_at(0, MAP_SHARED, fd, 0);
-	assert_that(!madvise(memory, SIZE, POPULATE_READ));
-	assert_cmp(huge_bytes() - before, ==, SIZE - HUGE_PAGE);
+	memory = mapping_sized(size, 0, MAP_SHARED, fd, 0);
+	assert_that(!madvise(memory, size, POPULATE_READ));
+	assert_cmp(huge_bytes() - before, ==, size - HUGE_PAGE);
 }
 
 static void a_wish_for_small_pages_stands(void **state)

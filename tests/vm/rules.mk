@@ -13,7 +13,8 @@ VM_TOOLS := $(VM)/selftests/lease_hold $(VM)/selftests/bench_lease
 VM_HOSTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/vm/hosts/test_*.c))
 VM_FILES = $(VM_SELFTESTS) $(VM_TOOLS) $(VM_HOSTS) $(CLI) $(BUILD)/$(LIB_SONAME) $(FAKE_CUDA) \
 	$(addprefix $(BUILD)/tests/,pool/test_contract shared/test_shared pool/soak io/test_ranges \
-	io/test_paths io/test_shared pool/host/test_backends preload/contract) $(PRELOAD)
+	io/test_paths io/test_shared pool/host/test_backends pages/test_prefault preload/contract) \
+	$(PRELOAD)
 VM_RUN = BUILD=$(BUILD) ONLY='$(ONLY)' VM_FILES='$(strip $(VM_FILES))' tests/vm/run.sh
 
 .PHONY: test-kmod bench-kmod vm-files vm-kernels vm-setup
@@ -52,7 +53,7 @@ test-kmod: vm-files vm-kernels
 .PHONY: test-kernels
 test-kernels: GUESTS = $(foreach plan,module defaults library hosts,$(plan)@oldest $(plan)@newest)
 test-kernels: VM_FILES += $(addprefix $(BUILD)/tests/,shared/test_named \
-	pages/test_prefault api/test_process api/lifetime pool/host/test_tracts)
+	api/test_process api/lifetime pool/host/test_tracts)
 test-kernels: test-kmod
 
 bench-kmod: vm-files
