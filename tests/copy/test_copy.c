@@ -397,7 +397,7 @@ static void a_fresh_block_of_malloc_gets_huge_pages(void **state)
 		test_skip("this needs glibc's malloc() and transparent huge pages");
 	assert_cmp(posix_memalign((void **)&host, 64, LARGE), ==, 0);
 	assert_ok(pinned_copy(host, device, LARGE, NULL));
-	assert_that(os_field("/proc/self/smaps_rollup", "AnonHugePages:") >= LARGE / 2 ||
+	assert_that(os_mapped("AnonHugePages:") >= LARGE / 2 ||
 		    os_field("/proc/vmstat", "thp_fault_fallback ") > before);
 	host = realloc(host, 2 * LARGE);
 	assert_that(host && pattern_matches(host, LARGE, 0));

@@ -59,8 +59,7 @@ static size_t resident_bytes(const char *memory, size_t size)
 
 static size_t huge_bytes(void)
 {
-	return os_field("/proc/self/smaps_rollup", "AnonHugePages:") +
-	       os_field("/proc/self/smaps_rollup", "ShmemPmdMapped:");
+	return os_mapped("AnonHugePages:") + os_mapped("ShmemPmdMapped:");
 }
 
 static void huge_pages_need(void)

@@ -534,10 +534,10 @@ static void a_later_or_damaged_format_is_refused(void **state)
 static void child_opens_with_huge_pages(void *size)
 {
 	struct pinned_pool *pool = host_pool("threads:4");
-	size_t before = os_field("/proc/self/smaps_rollup", "ShmemPmdMapped:");
+	size_t before = os_mapped("ShmemPmdMapped:");
 	struct pinned_shared *shared = region_open(pool, "kv", *(size_t *)size, NULL);
 
-	if (os_field("/proc/self/smaps_rollup", "ShmemPmdMapped:") - before >= *(size_t *)size)
+	if (os_mapped("ShmemPmdMapped:") - before >= *(size_t *)size)
 		assert_null(pinned_fallback_reason(pool, PINNED_FALLBACK_HUGE));
 	all_close(shared, pool);
 }

@@ -61,10 +61,16 @@ size_t os_field(const char *path, const char *key)
 	assert_that(file);
 	while (fgets(line, sizeof(line), file))
 		if (!strncmp(line, key, strlen(key)))
-			value = strtoull(line + strlen(key), NULL, 10) *
-				(strstr(line, "kB") ? KIB : 1);
+			value += strtoull(line + strlen(key), NULL, 10) *
+				 (strstr(line, "kB") ? KIB : 1);
 	fclose(file);
 	return value;
+}
+
+/* On Linux 6.1, smaps_rollup skips a mapping whenever another thread wants to change one. */
+size_t os_mapped(const char *key)
+{
+	return os_field("/proc/self/smaps", key);
 }
 
 bool os_resident(const void *ptr, size_t size)

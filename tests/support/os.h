@@ -15,8 +15,10 @@ struct os_usage {
 
 struct os_usage os_usage(void);
 
-/* The number after @key in a file such as /proc/self/status, in bytes if it is in kB. */
+/* The sum of the numbers after @key in a file such as /proc/self/status, in bytes if in kB. */
 size_t os_field(const char *path, const char *key);
+/* The bytes of a kind, such as "AnonHugePages:", in all of this process's mappings. */
+size_t os_mapped(const char *key);
 
 bool os_resident(const void *ptr, size_t size);
 

@@ -76,7 +76,7 @@ static void the_default_is_huge_pages_with_no_warning(void **state)
 	assert_cmp(stats.backend, ==, PINNED_BACKEND_THP);
 	assert_cmp(stats.page_size, ==, 2 * MIB);
 	assert_cmp(stats.huge_bytes, ==, SIZE);
-	assert_cmp(os_field("/proc/self/smaps_rollup", "ShmemPmdMapped:"), ==, SIZE);
+	assert_cmp(os_mapped("ShmemPmdMapped:"), ==, SIZE);
 	assert_true(stats.registered && stats.locked);
 	assert_cmp(stats.fallbacks, ==, PINNED_FALLBACK_KMOD);
 	assert_cmp(log_count(PINNED_LOG_WARNING, ""), ==, 0);
@@ -181,7 +181,7 @@ static void without_madv_collapse_pages_are_small_and_it_says_so_once(void **sta
 	syscall_forget_advice(MADV_HUGEPAGE);
 	for (int i = 0; i < 3; i++)
 		assert_true(os_resident(block_new(pool, SIZE), SIZE));
-	if (os_field("/proc/self/smaps_rollup", "ShmemPmdMapped:"))
+	if (os_mapped("ShmemPmdMapped:"))
 		test_skip("this kernel gives memory files huge pages unasked");
 	stats = stats_of(pool);
 	assert_cmp(stats.backend, ==, PINNED_BACKEND_PAGES);
@@ -205,7 +205,7 @@ static void a_large_block_gets_all_its_huge_pages(void **state)
 	pool = host_pool("backend:thp,huge:require");
 	block_new(pool, 96 * MIB);
 	assert_cmp(stats_of(pool).huge_bytes, ==, 96 * MIB);
-	assert_cmp(os_field("/proc/self/smaps_rollup", "ShmemPmdMapped:"), >=, 96 * MIB);
+	assert_cmp(os_mapped("ShmemPmdMapped:"), >=, 96 * MIB);
 	assert_ok(pinned_pool_destroy(pool));
 }
 
@@ -223,8 +223,7 @@ static void a_mincore_that_always_says_yes_does_not_make_pages_count_as_huge(voi
 			syscall_forget_advice(MADV_HUGEPAGE);
 		}
 		block_new(pool, SIZE);
-		assert_cmp(stats_of(pool).huge_bytes, <=,
-			   os_field("/proc/self/smaps_rollup", "ShmemPmdMapped:"));
+		assert_cmp(stats_of(pool).huge_bytes, <=, os_mapped("ShmemPmdMapped:"));
 		if (all_huge)
 			assert_cmp(stats_of(pool).huge_bytes, ==, SIZE);
 		assert_ok(pinned_pool_destroy(pool));
@@ -245,7 +244,7 @@ static void once_huge_pages_run_out_they_are_not_asked_for_and_a_block_is_part_s
 		test_skip("this kernel gives memory files huge pages unasked");
 	stats = stats_of(pool);
 	assert_cmp(stats.huge_bytes, ==, 8 * MIB);
-	assert_cmp(stats.huge_bytes, ==, os_field("/proc/self/smaps_rollup", "ShmemPmdMapped:"));
+	assert_cmp(stats.huge_bytes, ==, os_mapped("ShmemPmdMapped:"));
 	assert_cmp(stats.backend, ==, PINNED_BACKEND_THP);
 	assert_cmp(stats.page_size, ==, getpagesize());
 	assert_cmp(log_count(PINNED_LOG_WARNING, "fragmented"), ==, 1);

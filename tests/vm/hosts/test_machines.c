@@ -137,8 +137,7 @@ static void a_fragmented_host_serves_and_the_doctor_knows_it(void **state)
 	stalls = text_number("/proc/vmstat", "compact_stall ");
 	block_checked(pool, size);
 	assert_cmp(stats_of(pool).huge_bytes, <, size);
-	assert_cmp(stats_of(pool).huge_bytes, ==,
-		   os_field("/proc/self/smaps_rollup", "ShmemPmdMapped:"));
+	assert_cmp(stats_of(pool).huge_bytes, ==, os_mapped("ShmemPmdMapped:"));
 	assert_cmp(log_count(PINNED_LOG_WARNING, "fragmented"), ==, 1);
 	assert_cmp(text_number("/proc/vmstat", "compact_stall ") - stalls, <, size / HUGE_PAGE / 4);
 }
