@@ -4,7 +4,9 @@
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/syscall.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -291,6 +293,16 @@ static void fault_step(struct job *job, size_t step)
 		permit_spend(fault->permit, end - at);
 }
 
+/* Before Linux 6.4, a collapse of shared memory puts zeros where a handler should supply pages. */
+static bool collapse_may_skip_handler(const struct memory_mapping *mapping)
+{
+	struct utsname system;
+
+	return mapping && mapping->shared &&
+	       (uname(&system) || strverscmp(system.release, "6.4") < 0) &&
+	       mapping_may_have_handler(mapping);
+}
+
 static void fault_plan(struct fault *fault)
 {
 	const struct backing *backing = fault->backing;
@@ -319,7 +331,8 @@ static void fault_plan(struct fault *fault)
 	/* With any other base page size, huge pages are not 2 MiB. */
 	fault->want_huge &= (size_t)getpagesize() == SMALL_PAGE;
 	/* A length of 0 only asks whether the kernel knows this advice. */
-	fault->can_collapse = fault->want_huge && !advise(fault->addr, 0, MADV_COLLAPSE);
+	fault->can_collapse = fault->want_huge && !advise(fault->addr, 0, MADV_COLLAPSE) &&
+			      !collapse_may_skip_handler(fault->foreign);
 	if (backing && !fault->can_collapse)
 		advise(fault->addr, fault->size,
 		       fault->want_huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);

@@ -7,9 +7,13 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/error.h"
+
+/* Walking this many pages costs less than faulting one. */
+#define WALKED_PER_FAULT 16
 
 /* One line of /proc/self/maps. */
 struct map_line {
@@ -145,6 +149,35 @@ int mappings_list(uintptr_t start, uintptr_t end, struct memory_mapping **list, 
 	free(text);
 	fclose(maps);
 	return err;
+}
+
+bool mapping_may_have_handler(const struct memory_mapping *mapping)
+{
+	bool handled = true, reached = false;
+	struct map_line line;
+	struct rusage usage;
+	size_t capacity = 0;
+	char *text = NULL;
+	FILE *smaps;
+
+	if (getrusage(RUSAGE_SELF, &usage) ||
+	    (size_t)usage.ru_maxrss * KIB / WALKED_PER_FAULT > mapping->end - mapping->start)
+		return true;
+	smaps = fopen("/proc/self/smaps", "re");
+	if (!smaps)
+		return true;
+	while (getline(&text, &capacity, smaps) > 0) {
+		if (map_line_parse(text, &line)) {
+			reached = line.start <= mapping->start && mapping->end <= line.end;
+		} else if (reached && starts_with(text, "VmFlags:")) {
+			/* A handler's modes are "um", "uw" and "ui". */
+			handled = strstr(text, " u");
+			break;
+		}
+	}
+	free(text);
+	fclose(smaps);
+	return handled;
 }
 
 /* In some sandboxes, mincore() reports every page as resident, even one never touched. */

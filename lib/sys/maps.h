@@ -22,6 +22,12 @@ struct memory_mapping {
 int mappings_list(uintptr_t start, uintptr_t end, struct memory_mapping **list, size_t *count);
 
 /*
+ * False only if the mapping is known to have no userfaultfd handler. Finding out walks the pages of
+ * the whole process, so that is not done for a mapping that is small beside them.
+ */
+bool mapping_may_have_handler(const struct memory_mapping *mapping);
+
+/*
  * Counts the bytes between two page boundaries that are not in memory, and may
  * stop once it has found @enough. False if a part that it looked at is not mapped.
  * Where the kernel cannot tell, as under gVisor, all of them count.

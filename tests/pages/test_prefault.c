@@ -17,9 +17,6 @@
 #define SIZE (32 * MIB)
 #define READ_WRITE (PROT_READ | PROT_WRITE)
 #define POPULATE_READ 22
-#ifndef UFFD_FEATURE_WP_UNPOPULATED
-#define UFFD_FEATURE_WP_UNPOPULATED (1 << 13)
-#endif
 
 /* Maps @size bytes at @skew bytes above a multiple of 2 MiB, between inaccessible pages. */
 static char *mapping_sized(size_t size, size_t skew, int flags, int fd, off_t offset)
@@ -268,9 +265,6 @@ static void pages_that_the_program_supplies_itself_are_asked_of_it(void **state)
 	if (supplied.fd < 0)
 		test_skip("userfaultfd is not allowed");
 	assert_that(!ioctl(supplied.fd, UFFDIO_API, &api));
-	/* This feature came with Linux 6.4, before which a collapse ignored such a handler. */
-	if (!(api.features & UFFD_FEATURE_WP_UNPOPULATED))
-		test_skip("the kernel is older than 6.4");
 	assert_that(!ioctl(supplied.fd, UFFDIO_REGISTER, &range));
 	threads_run(2, supply_or_prefault, &supplied);
 }

@@ -12,6 +12,7 @@ export TEST_SMALL=1 TEST_DIR=/disk
 
 run huge-pages env TEST_FILTER=backends/a_large_block_gets /build/tests/pool/host/test_backends
 run huge-pages env TEST_FILTER=prefault/a_file_that_is_mapped_askew /build/tests/pages/test_prefault
+run huge-pages env TEST_FILTER=prefault/pages_that_the_program /build/tests/pages/test_prefault
 
 module-load reserve=768M
 run_on kmod contract host/ pool/test_contract
