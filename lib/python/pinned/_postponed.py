@@ -1,6 +1,10 @@
 # SPDX-License-Identifier: MIT
-"""Releases of dropped pools and regions, which have to wait while a CUDA graph uses them."""
+"""Releases of dropped pools and regions, which have to wait while a CUDA graph uses them.
 
+There is no lock here: a finalizer may interrupt any of this, and take the program's own locks.
+"""
+
+import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -8,47 +12,48 @@ from typing import TypeVar
 
 _Result = TypeVar("_Result")
 
+_OTHER_THREAD_SECONDS = 3  # bounded, since its finalizer may be waiting for this thread
+
 # Each returns whether it succeeded.
 _releases: list[Callable[[], bool]] = []
-_ever_postponed = False
-# Held while releases run. A finalizer that interrupts one may run the others.
-_running = threading.RLock()
+_released = 0
+# One for each call of postponed_retry() that is running. It is set when that call ends.
+_retries: set[threading.Event] = set()
+
+os.register_at_fork(after_in_child=_retries.clear)
 
 
-def _lock_renew() -> None:
-    global _running
-    _running = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_lock_renew)
-
-
-def release_or_postpone(release: Callable[[], bool]) -> None:
-    global _ever_postponed
-    if not release():
-        _ever_postponed = True
+def release_or_postpone(release: Callable[[], bool]) -> bool:
+    if not (released := release()):
         _releases.append(release)
+    return released
 
 
-def postponed_retry(wait: bool = False) -> None:
-    """If another thread is at it, this leaves the work to that one, unless told to `wait`."""
-    running = _running
-    if not running.acquire(blocking=wait):
+def postponed_retry() -> None:
+    global _released
+    if not _releases:
         return
+    ended = threading.Event()
     try:
-        for _ in range(len(_releases)):
-            if _releases:
-                release_or_postpone(_releases.pop(0))
+        _retries.add(ended)
+        with contextlib.suppress(IndexError):  # another thread is doing the same
+            for _ in range(len(_releases)):
+                if release_or_postpone(_releases.pop(0)):
+                    _released += 1
     finally:
-        running.release()
+        _retries.discard(ended)
+        ended.set()
 
 
 def with_room(take: Callable[[], _Result]) -> _Result:
-    """Calls `take`, and once more if it runs out of memory that a postponed release may free."""
+    """Calls `take`, and once more if it runs out of memory and a postponed release frees some."""
+    before = _released
     try:
         return take()
     except MemoryError:
-        if not _ever_postponed:  # an empty list may mean that another thread has just run them
+        postponed_retry()
+        for ended in list(_retries):
+            ended.wait(_OTHER_THREAD_SECONDS)
+        if _released == before:
             raise
-    postponed_retry(wait=True)
     return take()
