@@ -18,7 +18,7 @@ from disk import counted
 from overrides import Halving
 from pinned.torch._checkpoint import saving, takeover
 from safetensors import safe_open as imported_earlier
-from support import RUNTIME, MiB, isolated
+from support import RUNTIME, MiB, isolated, open_descriptors
 
 on_a_gpu = isolated(**({} if torch.cuda.is_available() else RUNTIME))
 
@@ -94,6 +94,17 @@ def test_a_file_opened_for_the_cpu_is_the_originals(tmp_path):
     tensor = file.get_slice("weight")[:]
     torch.from_dlpack(torch.utils.dlpack.to_dlpack(tensor)).zero_()
     assert type(tensor) is torch.Tensor and not tensor.cuda().cpu().any()
+
+
+@on_a_gpu
+def test_an_open_file_is_read_with_no_descriptor_to_spare(tmp_path):
+    safetensors.torch.save_file(tensors := {"weight": torch.ones(4 * MiB)}, path := tmp_path / "a")
+    pinned.torch.install(checkpoints=True)
+    file = safetensors.safe_open(path, "pt", "cuda")
+    file.get_tensor("weight"), tensors["weight"].cuda()
+    with few_descriptors(-open_descriptors()):
+        loaded = [file.get_tensor("weight"), file.get_slice("weight")[:]]
+    assert all(raw(tensor) == raw(tensors["weight"]) for tensor in loaded)
 
 
 @on_a_gpu

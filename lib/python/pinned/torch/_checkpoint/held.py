@@ -31,8 +31,8 @@ def _memory_file() -> int:
 class HeldFile:
     """The file that `path` named when `file` was opened, even once it is replaced or removed.
 
-    A mapping holds it, and a read opens it by its name, while it has that name. No descriptor stays
-    open between reads: a daemon closes those that it does not know, and then reuses their numbers.
+    A mapping holds it, and a read opens it by its name, while it has that name. Only a file that
+    cannot be mapped stays open, since a daemon closes unknown descriptors and reuses their numbers.
     """
 
     def __init__(self, path: Path, file: OpenFile) -> None:

@@ -34,8 +34,9 @@ _MIN_BYTES = 16 << 20
 _MIN_ROW_BYTES = 16 << 10
 # Parsing a byte of the header takes about as long as the loader saves on this many bytes of data.
 _HEADER_COST = 1000
-# What a read raises if PyTorch lacks the dtype, or gives no plain memory, as inside a transform.
-_NOT_OURS = ValueError, RuntimeError
+# What a read raises if PyTorch lacks the dtype, or gives no plain memory, as inside a transform,
+# or if no descriptor is left. The original needs none.
+_NOT_OURS = ValueError, RuntimeError, OSError
 
 _originals: dict[str, Any] = {}
 
