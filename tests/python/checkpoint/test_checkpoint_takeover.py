@@ -4,7 +4,11 @@
 Without a GPU these run on the fake one, which copies but runs no kernels.
 """
 
+import builtins
+import gc
 import os
+import signal
+import weakref
 from unittest import mock
 
 import huggingface_hub
@@ -105,6 +109,47 @@ def test_an_open_file_is_read_with_no_descriptor_to_spare(tmp_path):
     with few_descriptors(-open_descriptors()):
         loaded = [file.get_tensor("weight"), file.get_slice("weight")[:]]
     assert all(raw(tensor) == raw(tensors["weight"]) for tensor in loaded)
+
+
+@on_a_gpu
+def test_a_full_pool_leaves_a_save_to_the_original(tmp_path):
+    tensors, path = {"weight": torch.randn(4 * MiB)}, tmp_path / "file"
+    pinned.torch.install(checkpoints=True)
+    pinned.configure(host_max="4M")
+    full, on_gpu = pinned.empty(4 * MiB, "u1"), to(tensors, 0)
+    weight = weakref.ref(on_gpu["weight"])
+    gc.disable()
+    safetensors.torch.save_file(on_gpu, path)
+    del on_gpu
+    assert weight() is None
+    assert_same(safetensors.torch.load_file(path), tensors)
+    assert os.listdir(tmp_path) == ["file"] and pinned.stats().reserved_bytes == full.nbytes
+
+
+@pytest.mark.parametrize("kind", ["TimeoutError", "RuntimeError"])
+@on_a_gpu
+def test_an_error_from_a_signal_handler_reaches_the_program(tmp_path, kind):
+    tensors, path, error = {"weight": torch.ones(4 * MiB)}, tmp_path / "a", getattr(builtins, kind)
+    safetensors.torch.save_file(tensors, path)
+    pinned.torch.install(checkpoints=True)
+
+    def deadline(*_):
+        raise error("too late")
+
+    def interrupted(*_, **__):
+        signal.raise_signal(signal.SIGUSR1)
+
+    signal.signal(signal.SIGUSR1, deadline)
+    file = safetensors.safe_open(path, "pt", "cuda")
+    for owner, name, call in (
+        (takeover, "Checkpoint", lambda: file.get_tensor("weight")),
+        (takeover.Checkpoint, "read", lambda: file.get_tensor("weight")),
+        (takeover.Checkpoint, "read", lambda: file.get_slice("weight")[:]),
+        (takeover.Checkpoint, "load", lambda: safetensors.torch.load_file(path, "cuda")),
+        (saving, "file_save", lambda: safetensors.torch.save_file(to(tensors, 0), path)),
+    ):
+        with mock.patch.object(owner, name, interrupted), pytest.raises(error, match="too late"):
+            call()
 
 
 @on_a_gpu

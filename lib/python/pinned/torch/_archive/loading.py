@@ -20,6 +20,7 @@ from ... import _lib
 from ..._transfers import RANGE, Transfers, read_flags
 from .._checkpoint.tensors import pool_for, streams_wait
 from .._empty import tensor_make
+from .._fallback import stock_on_error
 from .._private import ARCHIVE
 from .._uncompiled import uncompiled
 from . import layout, places, stock
@@ -193,7 +194,7 @@ class Reader:
         vars(self)["get_storage_from_record"] = self._original.get_storage_from_record
 
     def _storage_read(self, name: str, size: int, location: object) -> torch.Tensor | None:
-        with stock.taking_over_on_error():
+        with stock_on_error():
             self._storages = self._storages or self._storages_find()
             if self._storages.sizes.get(name) == size:
                 return self._storages.read(name, _device_choose(self._map_location, location))

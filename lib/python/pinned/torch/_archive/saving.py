@@ -20,6 +20,7 @@ from ..._pool import Pool
 from ..._transfers import RANGE, Checksums, Transfers
 from .._checkpoint.tensors import pool_for, streams_wait
 from .._empty import tensor_make
+from .._fallback import stock_on_error
 from .._private import ARCHIVE
 from .._uncompiled import uncompiled
 from . import layout, places, stock
@@ -194,7 +195,7 @@ class Writer:
             self._original_open()  # a save that fails has replaced the file all the same
             self._stack.__exit__(*failure)
             return
-        with stock.taking_over_on_error():
+        with stock_on_error():
             if _layout_is_stock():
                 return _archive_write(self._file, self._opening, self._storages)
         _stock_write(self._file, self._opening, self._storages)

@@ -6,11 +6,8 @@ Its public hooks do not reach far enough. `skip_data` also empties a save that s
 spare a read.
 """
 
-import contextlib
 import sys
-import traceback
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -56,17 +53,3 @@ def restores_as_usual() -> bool:
 def assumes_native_order() -> bool:
     """Whether an archive that does not state its byte order is read without swapping."""
     return serialization.get_default_load_endianness() is None and sys.byteorder == "little"
-
-
-@contextlib.contextmanager
-def taking_over_on_error() -> Iterator[None]:
-    """Drops an error of ours. PyTorch then does without us, or meets it too and raises its own.
-
-    An error from other code, such as the program's signal handler, goes on.
-    """
-    try:
-        yield
-    except Exception as error:
-        frame = list(traceback.walk_tb(error.__traceback__))[-1][0]
-        if not frame.f_globals.get("__name__", "").startswith(__name__.partition(".")[0] + "."):
-            raise

@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: MIT
 """Sends safetensors' own calls through the loader, where that is faster and the result the same.
 
-Every other call goes to the original safetensors function. The original also opens every file
-first, so a program sees the errors that it would see without us.
+Every other call goes to the original safetensors function. So does one that fails here: PyTorch may
+lack the dtype or give no plain memory, or descriptors or pinned memory may have run out. The
+original also opens every file first, so a program sees the errors that it would see without us.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from typing import Any, Self
 
 import torch
 
+from .._fallback import stock_on_error
 from .._private import SAFETENSORS
 from .._uncompiled import uncompiled
 from . import saving
@@ -34,9 +36,6 @@ _MIN_BYTES = 16 << 20
 _MIN_ROW_BYTES = 16 << 10
 # Parsing a byte of the header takes about as long as the loader saves on this many bytes of data.
 _HEADER_COST = 1000
-# What a read raises if PyTorch lacks the dtype, or gives no plain memory, as inside a transform,
-# or if no descriptor is left. The original needs none.
-_NOT_OURS = ValueError, RuntimeError, OSError
 
 _originals: dict[str, Any] = {}
 
@@ -82,7 +81,7 @@ class PySafeSlice(_Wrapper):
         except (IndexError, TypeError, ValueError):
             view = None
         if view is not None and view.nbytes >= _MIN_BYTES and _rows_are_long(view):
-            with contextlib.suppress(*_NOT_OURS):
+            with stock_on_error():
                 return _handed_over(self._checkpoint.read(self._name, self._device, view))
         return self._original[index]
 
@@ -109,7 +108,7 @@ class _GpuFile(_Wrapper):
     @functools.cached_property
     def _checkpoint(self) -> Checkpoint | None:
         """None unless we can read the very file that the original has open."""
-        with contextlib.suppress(OSError, ValueError):
+        with stock_on_error():
             checkpoint = Checkpoint(self._path)
             if _stamp(os.stat(self._path)) == _stamp(self._status):
                 return checkpoint
@@ -118,10 +117,9 @@ class _GpuFile(_Wrapper):
     @functools.cached_property
     def _cost(self) -> float:
         """How many bytes of data it takes to pay for parsing the header."""
-        try:
+        with stock_on_error():
             return _HEADER_COST * header_size(self._path)
-        except OSError:
-            return math.inf
+        return math.inf
 
     def _source(self, part: Any) -> Checkpoint | None:
         """Returns the checkpoint if the loader should read the tensor of this original slice."""
@@ -142,7 +140,7 @@ class _GpuFile(_Wrapper):
 
     def get_tensor(self, name: str) -> Any:
         if checkpoint := self._source(self._original.get_slice(name)):
-            with contextlib.suppress(*_NOT_OURS):
+            with stock_on_error():
                 return _handed_over(checkpoint.read(name, device_parse(self._device)))
         return self._original.get_tensor(name)
 
@@ -153,7 +151,7 @@ class _GpuFile(_Wrapper):
 
     def _tensors_get(self, original: Any) -> Any:
         if self._status.st_size >= self._cost and self._checkpoint:
-            with contextlib.suppress(*_NOT_OURS):
+            with stock_on_error():
                 tensors = self._checkpoint.load(device_parse(self._device))
                 return {name: _handed_over(tensor) for name, tensor in tensors.items()}
         return original()
@@ -229,7 +227,7 @@ def save_file(tensors: Any, filename: Any, metadata: Any = None, **options: Any)
     """Stands in for `safetensors.torch.save_file`."""
     if not options and _is_ours_to_save(tensors):
         # A failure changes nothing, and leaves the original to meet it and raise its own error.
-        with contextlib.suppress(OSError, TypeError, ValueError, _originals["error"]):
+        with stock_on_error():
             if access := _original_access(path := Path(filename)):
                 return saving.file_save(tensors, path, metadata, access=access)
     _originals["save_file"](tensors, filename, metadata, **options)
@@ -246,7 +244,6 @@ def safetensors_take_over() -> None:
             raise
         return
     _originals.update(safe_open=theirs.safe_open, save_file=theirs.save_file)
-    _originals["error"] = sys.modules["safetensors"].SafetensorError
     ours: dict[int, object] = {
         id(_originals["safe_open"]): safe_open,
         id(_originals["save_file"]): save_file,
