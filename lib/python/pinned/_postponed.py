@@ -6,19 +6,20 @@ There is no lock here: a finalizer may interrupt any of this, and take the progr
 
 import contextlib
 import os
-import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
 
 _OTHER_THREAD_SECONDS = 3  # bounded, since its finalizer may be waiting for this thread
+_POLL_SECONDS = 0.001
 
 # Each returns whether it succeeded.
 _releases: list[Callable[[], bool]] = []
 _released = 0
-# One for each call of postponed_retry() that is running. It is set when that call ends.
-_retries: set[threading.Event] = set()
+# One for each call of postponed_retry() that is running.
+_retries: set[object] = set()
 
 os.register_at_fork(after_in_child=_retries.clear)
 
@@ -33,16 +34,15 @@ def postponed_retry() -> None:
     global _released
     if not _releases:
         return
-    ended = threading.Event()
+    retry = object()
     try:
-        _retries.add(ended)
+        _retries.add(retry)
         with contextlib.suppress(IndexError):  # another thread is doing the same
             for _ in range(len(_releases)):
                 if release_or_postpone(_releases.pop(0)):
                     _released += 1
     finally:
-        _retries.discard(ended)
-        ended.set()
+        _retries.discard(retry)
 
 
 def with_room(take: Callable[[], _Result]) -> _Result:
@@ -52,8 +52,9 @@ def with_room(take: Callable[[], _Result]) -> _Result:
         return take()
     except MemoryError:
         postponed_retry()
-        for ended in list(_retries):
-            ended.wait(_OTHER_THREAD_SECONDS)
+        others, deadline = _retries.copy(), time.monotonic() + _OTHER_THREAD_SECONDS
+        while others & _retries and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
         if _released == before:
             raise
     return take()
