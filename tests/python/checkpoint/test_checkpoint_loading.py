@@ -121,6 +121,16 @@ def test_so_does_one_that_is_forked_while_another_thread_reads(ones):
     assert right and bool((tensor.result() == 1).all())
 
 
+def test_an_error_from_a_signal_handler_ends_a_small_read(ones, monkeypatch):
+    def interrupted(*_):
+        raise TimeoutError("too late")
+
+    file = safe_open(ones)
+    monkeypatch.setattr(os, "preadv", interrupted)
+    with pytest.raises(TimeoutError, match="too late"):
+        file.get_tensor("small")
+
+
 def test_a_slice_outlasts_its_handle_and_holds_no_descriptor(path):
     save_file(state(1), path)
     load_file(path)

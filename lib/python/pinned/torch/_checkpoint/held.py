@@ -78,7 +78,9 @@ class HeldFile:
                 status = os.fstat(fd)  # afterwards: a read that races with a truncation gives zeros
             finally:
                 os.close(fd)
-        except OSError:
+        except OSError as error:
+            if error.errno is None:  # not the kernel's, but such as a signal handler's TimeoutError
+                raise
             return False
         whole = count == size and offset + size <= status.st_size
         return whole and os.path.samestat(status, self._status)
