@@ -63,7 +63,7 @@ TORCH_CUDA12 := 2.8.0 2.9.1 2.10.0
 TORCH_CUDA13 := 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
 TORCH_TESTS := $(addprefix tests/python/,test_shims.py test_install.py test_examples.py archive \
 	$(patsubst %,loader/test_loader_%.py,results ending channel) \
-	checkpoint/test_checkpoint_overrides.py)
+	checkpoint/test_checkpoint_overrides.py test_postponed.py)
 torch_donor = $(lastword $(if $(filter $(1),$(TORCH_CUDA12)),$(TORCH_CUDA12),$(TORCH_CUDA13)))
 
 TEST_SUITES += test-torch-$(lastword $(TORCH_CUDA13))
