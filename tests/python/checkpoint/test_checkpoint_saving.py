@@ -1,5 +1,7 @@
 # SPDX-License-Identifier: MIT
+import contextlib
 import errno
+import gc
 import itertools
 import os
 import queue
@@ -178,6 +180,33 @@ def test_no_room_leaves_the_previous_checkpoint(tmp_path, save, size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert_same(stock_load(tmp_path), state(1))
     assert_tidy(tmp_path)
+
+
+@pytest.mark.parametrize("way", ["save_file", "refusal", "result"])
+@isolated
+def test_a_failed_save_lets_go_of_the_tensors(tmp_path, way):
+    save_async({"old": torch.ones(1)}, tmp_path).result()
+    (tmp_path / "file").touch()
+
+    def fail(tensors):
+        if way == "save_file":
+            save_file(tensors, tmp_path / "absent" / "file")
+        elif way == "refusal":
+            save_async(tensors, tmp_path)
+        else:
+            save_async(tensors, tmp_path / "file").result()
+
+    tensors = {"a": torch.arange(1000)}
+    storage = StorageWeakRef(tensors["a"].untyped_storage())
+    gc.disable()
+    with contextlib.suppress(OSError, ValueError):
+        fail(tensors)
+        pytest.fail("the save succeeded")
+    del tensors
+    for thread in threading.enumerate():
+        if thread.name == "pinned-save":
+            thread.join()
+    assert storage.expired()
 
 
 def test_an_error_reaches_the_future(tmp_path):

@@ -39,12 +39,14 @@ def thread_start(thread: threading.Thread) -> bool:
 
 
 class Save:
-    """One save. Its work calls `check()` now and then, and may `release()` the caller early."""
+    """One save. Its work calls `check()` now and then, and may `release()` the caller early.
 
-    def __init__(self, future: Future[None] | None = None) -> None:
-        self._future = future or Future()
-        self._refusal: Exception | None = None
-        self._future.set_running_or_notify_cancel()
+    An error's frames hold the tensors and this object. So this keeps neither an error nor the
+    future, or the tensors would stay until the next garbage collection.
+    """
+
+    def __init__(self) -> None:
+        self._refusals: list[Exception] = []
         self._abandoned = False
         self._released = False
         # An Event's own lock could be held by the code that a handler interrupts.
@@ -64,19 +66,22 @@ class Save:
 
     def refuse(self, error: Exception) -> None:
         """Has `run` raise the error, which the future never gets. The work must then return."""
-        self._refusal = error
+        self._refusals.append(error)
 
-    def run(self, work: Callable[[], None], tensors: Collection[torch.Tensor]) -> Future[None]:
+    def run(
+        self, work: Callable[[], None], tensors: Collection[torch.Tensor], future: Future[None]
+    ) -> Future[None]:
         """Does `work` on the caller's CUDA streams. Returns once it has released or ended."""
         if getattr(_this_thread, "saving", False):
             raise RuntimeError(
                 "cannot save in the middle of another save, for which no thread could be started"
             )
         streams_wait([tensor for tensor in tensors if tensor.is_cpu])
+        future.set_running_or_notify_cancel()
         # Not a daemon, so the interpreter waits for it at exit.
         thread = threading.Thread(
             target=self._run,
-            args=(work, _current_streams(tensors)),
+            args=(work, future, _current_streams(tensors)),
             name="pinned-save",
             daemon=False,
         )
@@ -90,21 +95,23 @@ class Save:
                 self._caller.acquire()
             raise
         if not started:
-            self._run_here(work)
+            self._run_here(work, future)
         elif not threading.main_thread().is_alive():  # exit may be past waiting for threads
             thread.join()
-        if self._refusal:
-            raise self._refusal
-        return self._future
+        if self._refusals:
+            raise self._refusals.pop()
+        return future
 
-    def _run_here(self, work: Callable[[], None]) -> None:
+    def _run_here(self, work: Callable[[], None], future: Future[None]) -> None:
         try:
             _this_thread.saving = True
-            self._run(work, [])
+            self._run(work, future, [])
         finally:
             _this_thread.saving = False
 
-    def _run(self, work: Callable[[], None], streams: list[torch.cuda.Stream]) -> None:
+    def _run(
+        self, work: Callable[[], None], future: Future[None], streams: list[torch.cuda.Stream]
+    ) -> None:
         try:
             for stream in streams:
                 torch.cuda.set_stream(stream)
@@ -115,10 +122,11 @@ class Save:
             if not isinstance(error, Exception) and getattr(_this_thread, "saving", False):
                 raise  # such as Ctrl-C, in the caller's own thread
             if not self._abandoned:  # or the caller has an error already
-                self._future.set_exception(error)
+                future.set_exception(error)
         else:
-            self._future.set_result(None)
+            future.set_result(None)
         finally:
+            del work, future  # this frame is one of the error's
             self.release()
 
 

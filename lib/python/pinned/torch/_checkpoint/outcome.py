@@ -33,7 +33,10 @@ class Outcome(Future[None]):
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
-        super().result()
+        try:
+            super().result()
+        finally:
+            del self  # or the error would keep itself, and its caller's tensors, through this frame
 
     def set_exception(self, exception: BaseException | None) -> None:
         if not self._waiting:

@@ -87,7 +87,7 @@ def file_save(
             files_write([(draft.fd, parts)], report)
             draft.commit(durable)
 
-    save.run(work, tensors.values()).result()
+    save.run(work, tensors.values(), Future()).result()
 
 
 @uncompiled
@@ -191,7 +191,7 @@ def save_async(
     weight_map = {name: file for file, group in zip(files, groups, strict=True) for name in group}
     index = index_make(weight_map, sum(tensor.nbytes for tensor in tensors.values()))
     path = Path(os.fsdecode(folder)).absolute()
-    save = Save(Outcome(path))
+    save = Save()
     draft = FolderDraft(path, files, None if overwrite else set(tensors), durable, save.check)
     on_gpu = any(tensor.is_cuda for tensor in tensors.values())
     size = sum(map(parts_size, shards))
@@ -206,4 +206,4 @@ def save_async(
         with _watched(save, progress, size) as report:
             _shards_write(save, draft, index, rounds, report)
 
-    return save.run(lambda: turns.run(save, work), tensors.values())
+    return save.run(lambda: turns.run(save, work), tensors.values(), Outcome(path))
