@@ -217,6 +217,10 @@ def text(value: str, name: str) -> bytes:
     return value.encode()
 
 
-def when_collected(owner: object, function: Callable[..., object], *arguments: object) -> None:
+def when_collected(
+    owner: object, function: Callable[..., object], *arguments: object
+) -> Callable[[], object]:
     """Like weakref.finalize, but not at exit, when the memory may still be in use."""
-    weakref.finalize(owner, function, *arguments).atexit = False
+    finalizer = weakref.finalize(owner, function, *arguments)
+    finalizer.atexit = False
+    return finalizer

@@ -40,10 +40,11 @@ from torch.futures import Future
 
 from .._transfers import read_flags
 from ._checkpoint.access import access_shared, file_create
+from ._checkpoint.descriptors import OpenFile
 from ._checkpoint.draft import file_settle, files_remove, folder_make, folder_sync
 from ._checkpoint.lock import PathLock
 from ._checkpoint.overlap import overlapping
-from ._checkpoint.reading import OpenFile, Stored, tensors_fill
+from ._checkpoint.reading import Stored, tensors_fill
 from ._checkpoint.tensors import BUFFER_BYTES, is_plain, streams_wait, tensor_check
 from ._checkpoint.writing import Part, bytes_part, files_divide, files_write, tensors_stage
 from ._empty import tensor_make

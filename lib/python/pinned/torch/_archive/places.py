@@ -11,13 +11,13 @@ import io
 import mmap
 import os
 import stat
-import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ... import _lib
+from .._checkpoint.descriptors import has_lock
 from .._private import DCP_FILES, DCP_READING_FILE, DCP_WRITING_FILE
 
 # An archive goes through the loader if it has this many bytes in all, and for the average record.
@@ -147,8 +147,7 @@ def _path_create(path: str, size: int) -> Iterator[Place]:
 
 def _is_locked(fd: int) -> bool:
     """Opening a file breaks its lease, and closing it drops the process's POSIX locks on it."""
-    lock = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, struct.pack("h30x", fcntl.F_WRLCK))
-    return {fcntl.fcntl(fd, fcntl.F_GETLEASE), *struct.unpack("h30x", lock)} != {fcntl.F_UNLCK}
+    return has_lock(fd) or fcntl.fcntl(fd, fcntl.F_GETLEASE) != fcntl.F_UNLCK
 
 
 @contextlib.contextmanager

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .descriptors import descriptor_close, descriptor_open
+
 _PREFIX_BYTES = 8
 _HEADER_LIMIT = 100_000_000  # the format's own
 _METADATA = "__metadata__"
@@ -180,11 +182,11 @@ def _ranges_check(entries: list[Entry], data_size: int) -> None:
 
 
 def header_size(path: str) -> int:
-    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    fd = descriptor_open(path)
     try:
         return int.from_bytes(os.pread(fd, _PREFIX_BYTES, 0), "little")
     finally:
-        os.close(fd)
+        descriptor_close(fd)
 
 
 def header_read(fd: int, path: str) -> Header:

@@ -6,10 +6,11 @@ import ctypes
 import mmap
 import os
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 from ... import _lib
-from .reading import OpenFile
+from .descriptors import OpenFile, descriptor_close, descriptor_open, kept_close, unless_refused
 
 # Python's mmap would keep a descriptor, and PyTorch's counts as committed memory.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -44,43 +45,53 @@ class HeldFile:
         self._unmappable = file if self._address == -1 else None
         if not self._unmappable:
             _lib.when_collected(self, _libc.munmap, self._address, size)
+        _lib.when_collected(self, kept_close)
 
     def _share(self, file: OpenFile) -> OpenFile:
-        """Lets the reads that run at the same time use one descriptor."""
+        """Lets the tensors that are read together use one descriptor."""
         self._shared = os.getpid(), weakref.ref(file)
         return file
 
-    def _opened(self) -> OpenFile | None:
-        process, shared = self._shared
-        if file := self._unmappable or (process == os.getpid() and shared()):
-            return file
+    def _reopened(self) -> OpenFile | None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             file = OpenFile(self._path)
             if os.path.samestat(os.fstat(file.fd), self._status):
-                return self._share(file)
+                return file
         return None
 
-    def open(self, offset: int, size: int) -> tuple[OpenFile, int]:
-        """Returns a file that has these bytes, and their offset in it."""
-        if file := self._opened():
-            return file, offset
+    def _copied(self, offset: int, size: int) -> OpenFile:
         data = (ctypes.c_char * size).from_address(self._address + offset)
         with open(_memory_file(), "wb") as copy:
             copy.write(data)
-            return OpenFile(f"/proc/self/fd/{copy.fileno()}"), 0
+            return OpenFile(f"/proc/self/fd/{copy.fileno()}")
+
+    def open(self, offset: int, size: int) -> tuple[OpenFile, int]:
+        """Returns a file that has these bytes, and their offset in it."""
+        process, shared = self._shared
+        if file := self._unmappable or (process == os.getpid() and shared()) or self._reopened():
+            return self._share(file), offset
+        return self._copied(offset, size), 0
+
+    @contextlib.contextmanager
+    def open_alone(self, offset: int, size: int) -> Iterator[tuple[OpenFile, int]]:
+        """`open` for one read. It needs no finalizer, which drops a signal handler's exception."""
+        file = self._unmappable or self._reopened()
+        if not file:
+            file, offset = self._copied(offset, size), 0
+        yield file, offset
+        if file is not self._unmappable:
+            file.close()
 
     def try_read(self, offset: int, size: int, address: int) -> bool:
         """A short cut for few bytes. After False, a read through `open` succeeds or tells why."""
+        return bool(unless_refused(self._read, offset, size, address))
+
+    def _read(self, offset: int, size: int, address: int) -> bool:
+        fd = descriptor_open(self._path)
         try:
-            fd = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
-            try:
-                count = os.preadv(fd, [(ctypes.c_char * size).from_address(address)], offset)
-                status = os.fstat(fd)  # afterwards: a read that races with a truncation gives zeros
-            finally:
-                os.close(fd)
-        except OSError as error:
-            if error.errno is None:  # not the kernel's, but such as a signal handler's TimeoutError
-                raise
-            return False
+            count = os.preadv(fd, [(ctypes.c_char * size).from_address(address)], offset)
+            status = os.fstat(fd)  # afterwards: a read that races with a truncation gives zeros
+        finally:
+            descriptor_close(fd)
         whole = count == size and offset + size <= status.st_size
         return whole and os.path.samestat(status, self._status)

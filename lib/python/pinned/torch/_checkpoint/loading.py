@@ -13,11 +13,12 @@ from ..._transfers import read_flags
 from .._empty import tensor_make
 from .._private import EMPTY
 from .._uncompiled import uncompiled
+from .descriptors import OpenFile
 from .header import Entry, header_read
 from .held import HeldFile
 from .index import checkpoint_find, index_read, is_index, names_list
 from .progress import progress_bar
-from .reading import OpenFile, Stored, tensor_read, tensors_fill
+from .reading import Stored, tensor_read, tensors_fill
 from .tensors import is_reachable
 
 Device = str | int | torch.device | None
@@ -82,7 +83,10 @@ class Checkpoint:
         """Reads the tensor, or a `view` of it, into new memory."""
         if device.type in ("cpu", "cuda") and (small := self._small_read(name, view)) is not None:
             return small.to(device) if device.type == "cuda" else small
-        return tensor_read(self.stored(name, view), self.flags, device)
+        entry, (held, data_offset) = self.entries[name], self._homes[name]
+        view = self.view(name) if view is None else view
+        with held.open_alone(data_offset + entry.start, entry.size) as (file, offset):
+            return tensor_read(Stored(file, offset, view), self.flags, device)
 
     def _small_read(self, name: str, view: torch.Tensor | None) -> torch.Tensor | None:
         """Reads a small, contiguous tensor to the CPU. None for others, or on any failure."""

@@ -2,7 +2,6 @@
 """Reads stored tensors, or slices of them, into tensors of any layout, dtype and device."""
 
 import math
-import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ import torch
 from ... import _lib
 from ..._transfers import RANGE, Progress, Transfers
 from .._empty import tensor_make
+from .descriptors import OpenFile
 from .tensors import (
     BUFFER_BYTES,
     halves,
@@ -28,15 +28,6 @@ _GAP_BYTES = 256
 _BATCH_RANGES = 1 << 18
 # Bounds the descriptors in use, if the caller opens each file only when it comes to it.
 _BATCH_FILES = 32
-
-
-class OpenFile:
-    """A descriptor that lasts as long as any tensor that could still be read from it."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a FIFO would hang here
-        _lib.when_collected(self, os.close, self.fd)
-        os.set_blocking(self.fd, True)
 
 
 class Stored(NamedTuple):
