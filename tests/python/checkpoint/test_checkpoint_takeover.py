@@ -7,7 +7,9 @@ Without a GPU these run on the fake one, which copies but runs no kernels.
 import builtins
 import gc
 import os
+import queue
 import signal
+import sys
 import weakref
 from unittest import mock
 
@@ -150,6 +152,33 @@ def test_an_error_from_a_signal_handler_reaches_the_program(tmp_path, kind):
     ):
         with mock.patch.object(owner, name, interrupted), pytest.raises(error, match="too late"):
             call()
+
+
+@on_a_gpu
+def test_so_does_one_that_the_handler_gets_from_the_standard_library(tmp_path):
+    safetensors.torch.save_file({"weight": torch.ones(4 * MiB)}, path := tmp_path / "a")
+    pinned.torch.install(checkpoints=True)
+    file = safetensors.safe_open(path, "pt", "cuda")
+    signal.signal(signal.SIGUSR1, lambda *_: queue.Queue().get_nowait())
+    read = mock.Mock(side_effect=lambda *_: signal.raise_signal(signal.SIGUSR1))
+    with mock.patch.object(takeover.Checkpoint, "read", read), pytest.raises(queue.Empty):
+        file.get_tensor("weight")
+
+
+@on_a_gpu
+def test_so_does_one_that_comes_as_a_read_closes_its_file(tmp_path):
+    safetensors.torch.save_file({"weight": torch.ones(4 * MiB)}, path := tmp_path / "a")
+    pinned.torch.install(checkpoints=True)
+    file, close = safetensors.safe_open(path, "pt", "cuda"), os.close
+    file.get_tensor("weight")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+
+    def interrupted(fd):
+        close(fd)
+        signal.raise_signal(signal.SIGTERM)
+
+    with mock.patch.object(os, "close", interrupted), pytest.raises(SystemExit):
+        file.get_tensor("weight")
 
 
 @on_a_gpu

@@ -14,13 +14,16 @@ _OUR_CODE = {"pinned", "safetensors", *sys.stdlib_module_names}
 def stock_on_error() -> Iterator[None]:
     """Drops an error of ours. Stock then does without us, or meets it too and raises its own.
 
-    An error from other code, such as the program's signal handler, goes on.
+    An error that came from or through other code, such as the program's signal handler, goes on.
     """
     try:
         yield
     except Exception as error:
-        module = list(traceback.walk_tb(error.__traceback__))[-1][0].f_globals.get("__name__", "")
-        if module.partition(".")[0] not in _OUR_CODE:
+        *callers, source = (
+            frame.f_globals.get("__name__", "").partition(".")[0]
+            for frame, _ in traceback.walk_tb(error.__traceback__)
+        )
+        if source not in _OUR_CODE or {*callers} - _OUR_CODE - {"torch"}:
             raise
-        # A save's future holds its error, whose frames hold that future and the tensors.
+        # In Python 3.12, the error's frames would keep it, and so the call's tensors.
         error.__traceback__ = error.__context__ = error.__cause__ = None
