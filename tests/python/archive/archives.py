@@ -4,6 +4,7 @@
 import contextlib
 import errno
 import io
+import types
 from unittest import mock
 
 import torch
@@ -49,6 +50,13 @@ def saved(save, state, **options):
     return buffer.getvalue()
 
 
+def as_ours(function):
+    """A stand-in that counts as the library's code: an error through other code is not handled."""
+    scope = {**function.__globals__, "__name__": "pinned"}
+    return types.FunctionType(function.__code__, scope, closure=function.__closure__)
+
+
+@as_ours
 def io_error(*_):
     _lib.check(-errno.EIO)
 

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pinned.torch
 import torch
-from archives import described, moved, noise, round_trip_check, saved, shrunk, states
+from archives import as_ours, described, moved, noise, round_trip_check, saved, shrunk, states
 from checkpoints import raw
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -99,7 +99,8 @@ def test_a_full_gpu_while_reading_ahead_fails_no_load(tmp_path):
     state = [noise(100, seed=n).cuda() for n in range(3)]
     torch.save(state, tmp_path / "file")
     make, sizes = loading._memory_make, iter([100, 1 << 50])
-    with shrunk(), mock.patch.object(loading, "_memory_make", lambda _, on: make(next(sizes), on)):
+    second_is_too_large = as_ours(lambda _, device: make(next(sizes), device))
+    with shrunk(), mock.patch.object(loading, "_memory_make", second_is_too_large):
         assert list(map(raw, pinned.torch.load(tmp_path / "file"))) == list(map(raw, state))
 
 

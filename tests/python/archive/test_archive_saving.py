@@ -17,7 +17,7 @@ from unittest import mock
 import pinned.torch
 import pytest
 import torch
-from archives import io_error, moved, noise, saved, shrunk
+from archives import as_ours, io_error, moved, noise, saved, shrunk
 from pinned._transfers import Transfers
 from pinned.torch._archive import layout, places, saving
 from support import MiB, isolated
@@ -201,9 +201,8 @@ def at_batch(number, action):
     """Runs `action` in the place of one of a save's three batches."""
     start, calls = Transfers.start, iter(range(99))
     assert saving._layout_is_stock()
-    return mock.patch.object(
-        Transfers, "start", lambda *a, **k: action() if next(calls) == number else start(*a, **k)
-    )
+    replaced = as_ours(lambda *a, **k: action() if next(calls) == number else start(*a, **k))
+    return mock.patch.object(Transfers, "start", replaced)
 
 
 @pytest.mark.parametrize("batch", range(3))
@@ -243,7 +242,8 @@ def test_an_error_from_a_signal_handler_reaches_the_program(tmp_path):
         raise TimeoutError
 
     signal.signal(signal.SIGUSR1, expire)
-    with at_batch(0, lambda: signal.raise_signal(signal.SIGUSR1)), pytest.raises(TimeoutError):
+    interrupt = as_ours(lambda: signal.raise_signal(signal.SIGUSR1))
+    with at_batch(0, interrupt), pytest.raises(TimeoutError):
         pinned.torch.save(STATE, tmp_path / "file")
 
 
