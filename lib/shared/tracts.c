@@ -105,6 +105,29 @@ static bool range_exists(const struct tracts_plan *plan, uintptr_t start, size_t
 		(mappings_absent(start, start + size, 1, &absent) && !absent));
 }
 
+/*
+ * Two processes that make the same huge page at once can both fail to. Small pages are only
+ * slower, so the work goes on if the lock cannot be had. Its holder gets FAULT_PATIENCE_MS for
+ * each TRACT_SIZE of the range, but only while the file gains a huge page's worth in each
+ * such period. We cannot tell who made those pages, so the program's own writes count too.
+ */
+static bool fault_lock(const struct tracts *tracts, uint64_t offset, size_t size)
+{
+	const struct tracts_plan *plan = &tracts->plan;
+	size_t before = SIZE_MAX;
+
+	for (size_t waited = 0; waited < size && !tracts->stop; waited += TRACT_SIZE) {
+		size_t absent = bytes_absent(plan->store, plan->whole->span.size);
+
+		if (!absent || absent + HUGE_PAGE > before)
+			break;
+		if (range_lock(plan->store->fd, offset, size, FAULT_PATIENCE_MS))
+			return true;
+		before = absent;
+	}
+	return false;
+}
+
 /* Faults every huge page that the tract touches. @obtained is left alone if they all existed. */
 static int tract_fault(struct tracts *tracts, struct tract *tract, bool urgent,
 		       struct obtained *obtained)
@@ -125,12 +148,7 @@ static int tract_fault(struct tracts *tracts, struct tract *tract, bool urgent,
 	bool locked;
 	int err;
 
-	/*
-	 * Two processes that make the same huge page at once can both fail to. Small pages are
-	 * only slower, so the work goes on if the lock cannot be had.
-	 */
-	locked = bytes_absent(plan->store, plan->whole->span.size) &&
-		 range_lock(plan->store->fd, offset, size, FAULT_PATIENCE_MS);
+	locked = fault_lock(tracts, offset, size);
 	fault.backing = range_exists(plan, start, size) ? NULL : &backing;
 	err = fault_within_limits(tracts->host->pager, &plan->settings, &fault);
 	if (locked)

@@ -559,6 +559,54 @@ static void racing_callers_do_not_warn_of_small_pages_where_all_are_huge(void **
 	}
 }
 
+static void child_opens_in_one_piece(void *start)
+{
+	struct pinned_pool *pool = host_pool("cuda:require");
+	struct pinned_shared *shared;
+
+	*(_Atomic uint64_t *)start = now_ms();
+	shared = region_open(pool, "kv", 0, NULL);
+	assert_cmp(info_of(shared).piece_bytes, ==, 4 * PIECE);
+	all_close(shared, pool);
+}
+
+/* This process plays a creator that makes pages for twice the others' patience. */
+static void a_creator_is_waited_for_while_it_makes_pages(void **state)
+{
+	_Atomic uint64_t *start =
+		mmap(NULL, 8, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANON, -1, 0);
+	struct flock data = { .l_type = F_WRLCK, .l_start = 2 * MIB };
+	struct pinned_pool *pool = host_pool("cuda:off");
+	uint64_t longest = 0;
+	off_t at = data.l_start;
+	struct stat st = { 0 };
+	pid_t child;
+	int fd;
+
+	room_require(4 * PIECE);
+	assert_ok(region_try(pool, "kv", 4 * PIECE, NULL));
+	assert_ok(pinned_pool_destroy(pool));
+	fd = open(path_of("pinned.kv"), O_RDWR);
+	assert_that(!ftruncate(fd, at) && !ftruncate(fd, at + 4 * PIECE));
+	assert_that(!fcntl(fd, F_SETLK, &data));
+	child = child_start(child_opens_in_one_piece, start);
+	assert_eventually(*start);
+	for (uint64_t last = *start; last - *start < 500; at += 2 * MIB) {
+		uint64_t before = last;
+
+		assert_that(!fallocate(fd, 0, at, 2 * MIB));
+		sleep_ms(20);
+		assert_that(!fstat(fd, &st));
+		last = now_ms();
+		longest = MAX(longest, last - before);
+	}
+	child_join(child);
+	close(fd);
+	if (longest > 120)
+		test_skip("this machine is too busy to keep making pages");
+	assert_cmp(st.st_blocks * 512, <=, at);
+}
+
 static void sandbox_enter(void)
 {
 	syscall_refuse_tmpfile();
@@ -592,6 +640,7 @@ int main(void)
 		named_test(a_region_outlives_its_holders_until_it_is_unlinked),
 		named_test(one_of_many_racing_callers_creates),
 		named_test(racing_callers_do_not_warn_of_small_pages_where_all_are_huge),
+		named_test(a_creator_is_waited_for_while_it_makes_pages),
 		named_test(regions_work_with_the_calls_of_gvisor),
 		named_test(a_killed_or_stopped_creator_is_in_nobody_s_way),
 		named_test(pinning_keeps_what_was_written_before_it),
